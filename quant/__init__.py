@@ -1,0 +1,1 @@
+"""Number formats and rotations in NumPy. `quant.solvers` rounds weights to them with PyTorch."""

@@ -1,0 +1,74 @@
+"""A packed matrix, laid out in tiles as the kernels read it."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from ml_dtypes import bfloat16
+from numpy.typing import NDArray
+
+from quant.formats import FLOAT16, Format
+
+TILE_ROWS = 16
+STEP_COLUMNS = 32
+
+
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Codes, and a bfloat16 scale for each row.
+
+    `codes` is [rows / 16, columns / 32, bits, 64] bytes. A line of 64 is one byte of the code of each of 16 rows × 4
+    groups of eight columns, so that an int8 dot product leaves one row's sum in each 32-bit lane. In float16 the same
+    block is 32 columns × 16 rows of numbers.
+    """
+
+    format: Format
+    codes: NDArray[np.uint8]
+    scales: NDArray
+
+    @property
+    def rows(self) -> int:
+        return self.codes.shape[0] * TILE_ROWS
+
+    @property
+    def columns(self) -> int:
+        return self.codes.shape[1] * STEP_COLUMNS
+
+    @classmethod
+    def pack(cls, number_format: Format, values: NDArray, scales: NDArray) -> Self:
+        """Store scales[:, None] × values, where the values already lie on the format's grid."""
+        blocks = (len(values) // TILE_ROWS, TILE_ROWS, -1)
+        if number_format is FLOAT16:
+            codes = number_format.encode(np.ascontiguousarray(values.reshape(blocks).transpose(0, 2, 1)))
+        else:
+            levels = (values + number_format.zero).astype(np.uint8).reshape(*blocks, 4, 8)
+            codes = number_format.encode(levels).transpose(0, 2, 4, 1, 3)
+        codes = np.ascontiguousarray(codes).reshape(blocks[0], -1, number_format.bits, 64)
+        return cls(number_format, codes, scales.astype(bfloat16))
+
+    @classmethod
+    def from_floats(cls, weights: NDArray) -> Self:
+        """Store in float16. The scales are powers of two, so no row overflows and bfloat16 weights stay exact."""
+        scales = np.ldexp(np.float32(1), np.frexp(np.abs(weights).max(1))[1] - 8)
+        return cls.pack(FLOAT16, weights / scales[:, None], scales)
+
+    def levels(self) -> NDArray:
+        """[rows, columns], before the zero and the scales."""
+        tiles, steps, bits, _ = self.codes.shape
+        if self.format is FLOAT16:
+            levels = self.format.decode(self.codes).reshape(tiles, -1, TILE_ROWS).transpose(0, 2, 1)
+        else:
+            levels = self.format.decode(self.codes.reshape(tiles, steps, bits, TILE_ROWS, 4).transpose(0, 3, 1, 4, 2))
+        return levels.reshape(self.rows, self.columns)
+
+    def dense(self) -> NDArray[np.float32]:
+        """The reference decoding."""
+        return (self.levels().astype(np.float32) - np.float32(self.format.zero)) * self.scales.astype("f4")[:, None]
+
+    def cut(self, start: int, stop: int) -> Self:
+        """A view of whole tiles of rows."""
+        return type(self)(self.format, self.codes[start // TILE_ROWS : stop // TILE_ROWS], self.scales[start:stop])

@@ -1,0 +1,1 @@
+"""Rounding weights to the number formats, in PyTorch."""

@@ -1,0 +1,10 @@
+"""The one error type that means "the input cannot be used", which the commands print as a single line."""
+
+
+class InputError(ValueError):
+    """A model, file, option or prompt is unusable. The message names the cause."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)

@@ -1,0 +1,126 @@
+"""Turn Python functions into machine code. This is the one file that uses Numba's compiler internals.
+
+Numba types and lowers each kernel on its own. The pieces are then linked and optimized once, for a named processor,
+so the result does not depend on the machine that compiles it.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import compiler, registry
+from numba.core.typing import templates
+from numba.extending import lower_builtin
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_modules: list[binding.ModuleRef] = []
+
+
+def define(function: Any, result_of: Callable[..., Any], lower: Callable[..., Any], *pattern: Any) -> None:
+    """Teach Numba a function or operator: its result type for given argument types (None for no match), its code."""
+
+    class Template(templates.AbstractTemplate):
+        key = function
+
+        def generic(self, args: tuple, _keywords: dict) -> Any:
+            args = tuple(types.unliteral(arg) for arg in args)
+            result = result_of(*args)
+            return None if result is None else result(*args)
+
+    templates.infer_global(function, types.Function(Template))
+    lower_builtin(function, *(pattern or [types.VarArg(types.Any)]))(lower)
+
+
+@cache
+def _compile(function: Callable[..., Any], args: tuple, inline: bool) -> Any:
+    flags = compiler.Flags()
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.error_model = "numpy"
+    target = registry.cpu_target
+    result = compiler.compile_extra(target.typing_context, target.target_context, function, args, None, flags, {})
+    module = binding.parse_assembly(result.library.get_llvm_str())
+    module.get_function(result.fndesc.mangled_name).add_function_attribute("alwaysinline" if inline else "noinline")
+    _modules.append(module)
+    return result
+
+
+def _callable_from_kernels(function: Function, inline: bool) -> Function:
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: list) -> Any:
+        callee = _compile(function, signature.args, inline)
+        return context.call_internal_no_propagate(builder, callee.fndesc, callee.signature, values)[1]
+
+    define(function, lambda *args: _compile(function, args, inline).signature.return_type, lower)
+    return function
+
+
+def kernel(function: Function) -> Function:
+    """Let kernels call this function. It is inlined."""
+    return _callable_from_kernels(function, inline=True)
+
+
+def routine(function: Function) -> Function:
+    """Like `kernel`, for a long function that is compiled once and called."""
+    return _callable_from_kernels(function, inline=False)
+
+
+def switch(cases: Sequence[Callable[..., None]]) -> Callable[..., None]:
+    """A kernel whose first argument picks the routine that gets the others."""
+
+    def dispatch(*_args: Any) -> None: ...
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: list) -> Any:
+        end = builder.append_basic_block()
+        jump = builder.switch(values[0], end)
+        for index, case in enumerate(cases):
+            callee, branch = _compile(case, signature.args[1:], False), builder.append_basic_block()
+            jump.add_case(index, branch)
+            builder.position_at_end(branch)
+            context.call_internal_no_propagate(builder, callee.fndesc, callee.signature, values[1:])
+            builder.branch(end)
+        builder.position_at_end(end)
+        return context.get_dummy_value()
+
+    define(dispatch, lambda *_args: types.none, lower)
+    return dispatch
+
+
+def _entry_points(functions: Sequence[Callable[..., None]]) -> binding.ModuleRef:
+    """Give each function of 64-bit integers the C calling convention and the name svdllm_NAME."""
+    context, module = registry.cpu_target.target_context, ir.Module()
+    for function in functions:
+        arity = function.__code__.co_argcount
+        callee = _compile(function, (types.int64,) * arity, True)
+        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * arity)
+        entry = ir.Function(module, kind, f"svdllm_{function.__name__}")
+        builder = ir.IRBuilder(entry.append_basic_block())
+        context.call_internal_no_propagate(builder, callee.fndesc, callee.signature, entry.args)
+        builder.ret_void()
+    return binding.parse_assembly(str(module))
+
+
+def emit(functions: Sequence[Callable[..., None]], triple: str, cpu: str, features: str) -> bytes:
+    """An object file that exports the functions."""
+    module = _entry_points(functions)
+    module.triple, module.data_layout = _modules[0].triple, _modules[0].data_layout
+    for part in _modules:
+        module.link_in(part, preserve=True)
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration and not symbol.name.startswith("svdllm_"):
+            symbol.linkage = "internal"
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    # Loops of fixed length must vanish, so that arrays of vectors become registers. The others are tuned by hand.
+    for option in ("-unroll-threshold=8000", "-unroll-runtime=false", "-unroll-allow-partial=false"):
+        binding.set_option("", option)
+    machine = binding.Target.from_triple(triple).create_target_machine(
+        cpu=cpu, features=features, opt=3, reloc="pic", codemodel="small"
+    )
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    options = binding.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization = options.slp_vectorization = False
+    passes = binding.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return machine.emit_object(module)

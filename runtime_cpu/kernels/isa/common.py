@@ -1,0 +1,34 @@
+"""What several instruction sets share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+
+from runtime_cpu.kernels.vector import F32, I16, Vector, call, primitive
+
+_HALVES = ir.VectorType(ir.HalfType(), 16)
+
+
+class SmallDot(NamedTuple):
+    """Eight dot products in a row: `end(total, add(… add(begin(total), w, x) …))` is the new total."""
+
+    begin: Callable[..., Any]
+    add: Callable[..., Any]
+    end: Callable[..., Any]
+
+
+@primitive(Vector(types.float32, 16))
+def widen(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    return builder.fpext(builder.bitcast(bits, _HALVES), ir.VectorType(F32, 16))
+
+
+@primitive(Vector(types.uint16, 16))
+def narrow(builder: ir.IRBuilder, values: ir.Value) -> ir.Value:
+    return builder.bitcast(builder.fptrunc(values, _HALVES), ir.VectorType(I16, 16))
+
+
+@primitive(types.none)
+def x86_pause(builder: ir.IRBuilder) -> None:
+    call(builder, "llvm.x86.sse2.pause", ir.VoidType())

@@ -1,0 +1,111 @@
+"""A loaded model: text in, logits or tokens out, on any engine."""
+
+import operator
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime_cpu.engine import Engine
+from runtime_cpu.errors import InputError, require
+from runtime_cpu.sampling import Sampler
+from runtime_cpu.vocabulary import Message, Vocabulary
+
+DEFAULT_CONTEXT = 8192
+
+
+def context_length(requested: int | None, limit: int) -> int:
+    require(requested is None or 0 < requested <= limit, f"the context must be 1 to {limit} tokens, not {requested}")
+    return requested or min(limit, DEFAULT_CONTEXT)
+
+
+class Model:
+    """Calls may interleave or come from several threads. The cache is reused as far as it matches."""
+
+    def __init__(self, engine: Engine, vocabulary: Vocabulary) -> None:
+        self.engine, self.vocabulary = engine, vocabulary
+        self._cached: list[int] = []
+        self._owner: object = None
+        self._lock = threading.Lock()
+
+    def encode(self, text: str) -> list[int]:
+        return self.vocabulary.encode(text)
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        return self.vocabulary.encode_chat(messages)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.vocabulary.decode(self._in_range(ids))
+
+    def logits(self, ids: Iterable[int], last: int | None = None) -> NDArray[np.float32]:
+        """[len(ids), vocab] from an empty cache, or only the `last` rows of that."""
+        prompt = self._prompt(ids)
+        require(last is None or 0 < last <= len(prompt), f"cannot keep the last {last} of {len(prompt)} positions")
+        with self._lock:
+            return self._feed(prompt, 0, last or len(prompt))
+
+    def generate(
+        self,
+        ids: Iterable[int],
+        max_new_tokens: int = 256,
+        temperature: float = 0.7,
+        top_k: int = 40,
+        top_p: float = 0.95,
+        seed: int | None = None,
+        stop_ids: Iterable[int] | None = None,
+    ) -> Iterator[int]:
+        """Yield tokens until a stop id (which is not yielded), `max_new_tokens` or the end of the context."""
+        require(max_new_tokens >= 0, f"the number of new tokens must be 0 or more, not {max_new_tokens}")
+        history, sampler = self._prompt(ids), Sampler(temperature, top_k, top_p, seed)
+        stops = set(self.vocabulary.stop_ids if stop_ids is None else stop_ids)
+        return self._generate(history, min(max_new_tokens, self.engine.context + 1 - len(history)), sampler, stops)
+
+    def chat(self, messages: Sequence[Message], **options: Any) -> Iterator[str]:
+        """Stream the assistant's reply as text. The options are those of `generate`."""
+        return self.vocabulary.stream(self.generate(self.encode_chat(messages), **options))
+
+    def reply(self, prompt: str, raw: bool = False, **options: Any) -> Iterator[str]:
+        """Stream the answer to one message, or the text's continuation if `raw` or there is no chat template."""
+        if self.vocabulary.chat_template and not raw:
+            return self.chat([{"role": "user", "content": prompt}], **options)
+        ids = self.encode(prompt)
+        return self.vocabulary.stream(self.generate(ids, **options), after=ids)
+
+    def _generate(self, history: list[int], count: int, sampler: Sampler, stops: set[int]) -> Iterator[int]:
+        for _ in range(count):
+            with self._lock:
+                reused = len(history) - 1
+                if self._owner is not history:
+                    pairs = enumerate(zip(self._cached, history[:-1], strict=False))
+                    reused = next((at for at, (old, new) in pairs if old != new), min(len(self._cached), reused))
+                logits = self._feed(history, reused, 1)
+            token = sampler(logits[0])
+            if token in stops:
+                return
+            history.append(token)
+            yield token
+
+    def _feed(self, history: list[int], position: int, keep: int) -> NDArray[np.float32]:
+        self._owner = None
+        del self._cached[position:]  # first, so that an interrupted step leaves nothing stale
+        logits = self.engine.feed(history[position:], position, keep)
+        self._cached += history[position:]
+        self._owner = history
+        return logits
+
+    def _in_range(self, ids: Iterable[int]) -> list[int]:
+        try:
+            checked = [operator.index(token) for token in ids]
+        except TypeError as error:
+            raise InputError("token ids must be a flat list of integers") from error
+        wrong = next((token for token in checked if not 0 <= token < self.engine.vocab), None)
+        require(wrong is None, f"token id {wrong} is out of range: the vocabulary has {self.engine.vocab} tokens")
+        return checked
+
+    def _prompt(self, ids: Iterable[int]) -> list[int]:
+        prompt, context = self._in_range(ids), self.engine.context
+        require(prompt, "the prompt is empty")
+        require(len(prompt) <= context, f"the prompt has {len(prompt)} tokens, but the context holds {context}")
+        return prompt

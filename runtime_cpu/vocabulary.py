@@ -1,0 +1,87 @@
+"""Text to token ids and back: the tokenizer, the chat template and the ids that end a turn."""
+
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from runtime_cpu.errors import InputError, require
+
+Message = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer_json: str = field(repr=False)
+    stop_ids: tuple[int, ...] = ()
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)
+    """What the template means by `bos_token` and the like."""
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        try:
+            tokenizer = Tokenizer.from_str(self.tokenizer_json)
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"the tokenizer cannot be read: {error}") from error
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    @cached_property
+    def compressed_tokenizer(self) -> bytes:
+        return zlib.compress(self.tokenizer_json.encode(), 9)
+
+    @cached_property
+    def prefix(self) -> list[int]:
+        """The ids that the tokenizer puts before any text: a BOS token, or none."""
+        encoding = self.tokenizer.encode("a")
+        return encoding.ids[: encoding.sequence_ids.index(0)] if 0 in encoding.sequence_ids else []
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        except TypeError as error:
+            raise InputError("the text is not valid Unicode") from error
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=False)
+
+    def stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """Text as soon as it is whole characters. `after` is the context, which decides on a leading space."""
+        stream = DecodeStream(list(after[-4:]), skip_special_tokens=True)
+        return (piece for token in ids if (piece := stream.step(self.tokenizer, token)))
+
+    def render(self, messages: Sequence[Message], reply: bool = True) -> str:
+        """A chat in the model's own format, followed by the start of the assistant's turn if `reply`."""
+        require(self.chat_template, "this model has no chat template")
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=reply, **self.special_tokens)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise InputError(f"the chat template failed: {error}") from error
+
+    def encode_chat(self, messages: Sequence[Message], reply: bool = True) -> list[int]:
+        return self.encode(self.render(messages, reply), add_special_tokens=False)  # the template writes its own BOS
+
+    @cached_property
+    def _template(self) -> Any:
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        def raise_exception(message: str) -> NoReturn:
+            raise InputError(message)
+
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+        sandbox.globals.update(raise_exception=raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
+        # `generation` tags only mark the assistant's text for training.
+        source = re.sub(r"({%-?\s*(?:end)?)generation(\s*-?%})", r"\1with\2", self.chat_template or "")
+        return sandbox.from_string(source)
