@@ -56,13 +56,17 @@ class Matrix:
         scales = np.ldexp(np.float32(1), np.frexp(np.abs(weights).max(1))[1] - 8)
         return cls.pack(FLOAT16, weights / scales[:, None], scales)
 
+    def groups(self) -> NDArray[np.uint8]:
+        """The codes of a quantized matrix without the tiling: [rows, columns / 8, bits]."""
+        tiles = self.codes.reshape(*self.codes.shape[:3], TILE_ROWS, 4)
+        return np.ascontiguousarray(tiles.transpose(0, 3, 1, 4, 2)).reshape(self.rows, -1, self.format.bits)
+
     def levels(self) -> NDArray:
         """[rows, columns], before the zero and the scales."""
-        tiles, steps, bits, _ = self.codes.shape
         if self.format is FLOAT16:
-            levels = self.format.decode(self.codes).reshape(tiles, -1, TILE_ROWS).transpose(0, 2, 1)
+            levels = self.format.decode(self.codes).reshape(len(self.codes), -1, TILE_ROWS).transpose(0, 2, 1)
         else:
-            levels = self.format.decode(self.codes.reshape(tiles, steps, bits, TILE_ROWS, 4).transpose(0, 3, 1, 4, 2))
+            levels = self.format.decode(self.groups())
         return levels.reshape(self.rows, self.columns)
 
     def dense(self) -> NDArray[np.float32]:

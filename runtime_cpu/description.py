@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from quant.formats import FLOAT16
 from quant.matrix import STEP_COLUMNS, TILE_ROWS, Matrix, round_up
 from runtime_cpu.vocabulary import Vocabulary
 
@@ -137,11 +136,6 @@ class Decoder:
     """After the last norm, before the head."""
     head: Table | None = None
     """None where the head is the embedding."""
-
-    @property
-    def exact(self) -> bool:
-        """Whether no linear layer is quantized, in which case the cache is float32 rather than float16."""
-        return all(matrix.format is FLOAT16 for block in self.blocks for matrix in block.matrices())
 
 
 @dataclass(frozen=True)

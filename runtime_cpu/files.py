@@ -7,11 +7,14 @@ from pathlib import Path
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """Yield a scratch path for a file or folder, and move it to `path` if the block ends well."""
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A place for a draft of `path`, on the same file system. Whatever is still there at the end is removed."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".svdllm-", dir=path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        yield draft
-        if draft.is_dir() and path.is_dir():  # a folder cannot be renamed over another
-            path.rename(Path(scratch, f"{path.name}.old"))
-        draft.replace(path)
+        yield Path(scratch, "draft")
+
+
+def put_in_place(draft: Path, path: Path) -> None:
+    if draft.is_dir() and path.is_dir():  # a folder cannot be renamed over another
+        path.rename(draft.with_name("replaced"))
+    draft.replace(path)

@@ -3,6 +3,7 @@
 import operator
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,13 @@ class Model:
             return self.chat([{"role": "user", "content": prompt}], **options)
         ids = self.encode(prompt)
         return self.vocabulary.stream(self.generate(ids, **options), after=ids)
+
+    @contextmanager
+    def borrowed_cache(self) -> Iterator[None]:
+        """For calling the engine directly."""
+        with self._lock:
+            self._cached, self._owner = [], None
+            yield
 
     def _generate(self, history: list[int], count: int, sampler: Sampler, stops: set[int]) -> Iterator[int]:
         for _ in range(count):

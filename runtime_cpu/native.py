@@ -16,7 +16,7 @@ from llvmlite import binding
 from platformdirs import user_cache_path
 
 from runtime_cpu.errors import require
-from runtime_cpu.files import staged
+from runtime_cpu.files import put_in_place, scratch_beside
 
 # Fastest first: the base processor, and the features that the host must have.
 _INSTRUCTION_SETS = {
@@ -54,9 +54,9 @@ def _object_code(isa: str) -> bytes:
         check=True,
     ).stdout
     with suppress(OSError):  # without a writable cache, every start compiles
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with staged(path) as draft:
+        with scratch_beside(path) as draft:
             draft.write_bytes(code + hashlib.sha256(code).digest())
+            put_in_place(draft, path)
     return code
 
 

@@ -99,6 +99,10 @@ class Program:
     def finish(self) -> NDArray:
         """The tasks added since the last call."""
         tasks, self._tasks = np.array(self._tasks, TASK), []
+        # A thread that has to wait is likely to get the last part of the next product.
+        ends = np.flatnonzero((tasks["upcoming"] > 0) & (tasks["part"] == tasks["parts"] - 1))
+        following = ends.searchsorted(np.arange(len(tasks)) - tasks["part"] + tasks["parts"])
+        tasks["upcoming"] = np.append(tasks["upcoming"][ends], 0)[following]
         return tasks
 
     def linears(self, source: Source, layers: Sequence[tuple[Linear, NDArray]], accumulate: bool = False) -> None:

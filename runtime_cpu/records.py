@@ -40,9 +40,9 @@ ATTENTION = _record(
     "cache chunk_stride item_bytes partials out out_stride out_width"
 )
 TASK = _record("kind spec count part parts upcoming")
-"""Part `part` of a stage's `parts`, over `count` records at `spec`. `upcoming` is memory worth fetching early."""
+"""Part `part` of a stage's `parts`, over `count` records at `spec`. `upcoming` is memory worth fetching after it."""
 STEP = _record("tasks count tokens position scratch scratch_bytes private")
 """Each thread has `scratch_bytes`. Kernels use the start; from `private` on, it lasts for a whole task."""
 
-# A team's shared memory. The two counters share a cache line, since a thread updates one right after the other.
-UNCLAIMED_AT, FINISHED_AT, STEP_AT, TEAM_BYTES = 0, 8, 128, 256
+# A team's shared memory: the scheduler's counters, then the step.
+STEP_AT, TEAM_BYTES = 128, 256

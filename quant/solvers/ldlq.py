@@ -15,9 +15,9 @@ DAMPING = 0.01
 
 
 def damp(hessian: Tensor, share: float = DAMPING) -> Tensor:
-    """Add a share of the mean diagonal to the diagonal, in float64. The result is positive definite."""
-    result = hessian.to(torch.float64, copy=True)
-    result.diagonal().add_(share * result.diagonal().real.mean() + 1e-30)
+    """Add a share of the mean diagonal to the diagonal, which makes a second moment positive definite."""
+    result = hessian.clone()
+    result.diagonal().add_(share * result.diagonal().mean() + 1e-30)
     return result
 
 
@@ -31,29 +31,34 @@ def feedback(hessian: Tensor, block: int) -> tuple[Tensor, float]:
     return unit.float(), unit.square().sum().item() / size
 
 
-def quantize(weights: Tensor, number_format: Format, inputs: Tensor, outputs: Tensor | None = None) -> Matrix:
-    """Round weights [m, n] against the damped Hessians of their inputs [n, n] and, if given, outputs [m, m]."""
+def quantize(
+    weights: Tensor, number_format: Format, inputs: Tensor, outputs: Tensor | None = None, damping: float = DAMPING
+) -> Matrix:
+    """Round weights [m, n] against the damped Hessian of their inputs [n, n].
+
+    The Hessian of the outputs [m, m], if given, is damped here, once each row has its own scale.
+    """
     weights = weights.float()
     if number_format is FLOAT16:
-        return Matrix.from_floats(weights.cpu().numpy())
+        return Matrix.from_floats(weights.numpy())
     spread = weights.square().mean(1).sqrt()
     if number_format.bits > 4:  # fine grids lose more to one clipped weight than to a wider step
         spread = torch.maximum(spread, weights.abs().amax(1) / (number_format.step * number_format.zero * 1.25))
     across, gain = feedback(inputs, GROUP)
-    down = None
     if outputs is not None:
-        relative = spread.double().clamp(min=1e-3 * spread.mean().item() + 1e-30)
-        down, down_gain = feedback(outputs * relative * relative[:, None], TILE_ROWS)
+        outputs = damp(outputs * spread * spread[:, None], damping)
+        order = outputs.diagonal().argsort(descending=True, stable=True)  # later rows make up for earlier ones
+        down, down_gain = feedback(outputs[order][:, order], TILE_ROWS)
         gain = (1 + gain) * (1 + down_gain) - 1
     # Fed-back error widens the distribution that the grid must cover.
     widening = (1 - min(gain * number_format.error, 0.4)) ** -0.5
     scales = (spread * number_format.step * widening).bfloat16().float()
     targets = weights / scales.clamp(min=1e-30)[:, None]
-    if down is None:
+    if outputs is None:
         values = _sweep_columns(targets, number_format, across)
     else:
-        values = _sweep_diagonals(targets, number_format, across, down)
-    return Matrix.pack(number_format, values.cpu().numpy(), scales.cpu().numpy())
+        values = _sweep_diagonals(targets[order], number_format, across, down)[order.argsort()]
+    return Matrix.pack(number_format, values.numpy(), scales.numpy())
 
 
 def _sweep_columns(targets: Tensor, number_format: Format, across: Tensor) -> Tensor:

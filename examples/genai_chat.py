@@ -1,0 +1,29 @@
+"""Stream a reply from an exported folder, with nothing installed but onnxruntime-genai.
+
+python genai_chat.py SmolLM2-135M-Instruct-2bit-onnx "What is the capital of France?"
+"""
+
+import json
+import os
+import sys
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # must come before the import
+
+import onnxruntime_genai as genai
+
+MAX_NEW_TOKENS = 512
+
+folder, question = sys.argv[1:]
+model = genai.Model(folder)
+tokenizer = genai.Tokenizer(model)
+prompt = tokenizer.apply_chat_template(json.dumps([{"role": "user", "content": question}]), add_generation_prompt=True)
+
+generator = genai.Generator(model, genai.GeneratorParams(model))
+generator.append_tokens(tokenizer.encode(prompt))
+stream = tokenizer.create_stream()
+for _ in range(MAX_NEW_TOKENS):
+    generator.generate_next_token()
+    if generator.is_done():
+        break
+    print(stream.decode(generator.get_next_tokens()[0]), end="", flush=True)
+print()

@@ -1,0 +1,52 @@
+"""Time an exported model, or a shape with random weights, over thread counts and depths."""
+
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+from exporter.layout import random_matrices, stand_in
+from exporter.options import Options
+from exporter.planning import Shape, plan_ratio
+from runtime_cpu.description import Bundle
+from runtime_cpu.gguf_file import read_gguf
+from runtime_cpu.loading import inspect, open_bundle, open_model
+from runtime_cpu.vocabulary import Vocabulary
+from targets import gguf
+from targets.latency import Workload, measure_latency, memory_bandwidth, peak_rss_bytes, weight_bytes_per_token
+
+
+def _read_shape(path: Path) -> Shape:
+    from exporter.checkpoint import parse_config
+    from exporter.original import describe
+
+    _, source = parse_config(path)
+    return Shape(describe(source), source.num_hidden_layers, source.tie_word_embeddings)
+
+
+def random_bundle(config: Path, options: Options) -> Bundle:
+    """What an export with these options would hold, with even ranks and no tokenizer."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # keeps PyTorch out of the measured peak RAM
+        shape = pool.submit(_read_shape, config).result()
+    return Bundle(config.stem, stand_in(shape.config, plan_ratio(shape, options), random_matrices(0)), Vocabulary(""), 1)
+
+
+def benchmark(subject: Path | Bundle, thread_counts: list[int | None], workloads: list[Workload]) -> dict[str, Any]:
+    """The first run's figures stand at the top level, and every run's under `runs`."""
+    if isinstance(subject, Path) and not subject.is_dir():
+        size, subject = subject.stat().st_size if subject.exists() else 0, read_gguf(subject)
+    else:
+        size = inspect(subject)["file_bytes"] if isinstance(subject, Path) else gguf.size(subject)
+    context, runs = max(workload.context for workload in workloads), []
+    for threads in thread_counts:
+        model = open_model(subject, threads, context) if isinstance(subject, Path) else open_bundle(subject, threads, context)
+        runs += [measure_latency(model, workload) for workload in workloads]
+        del model
+    shared = {"file_bytes": size, "peak_rss_bytes": peak_rss_bytes(), "verified": all(run["verified"] for run in runs)}
+    if isinstance(subject, Bundle):
+        weights = weight_bytes_per_token(subject.decoder)
+        for run in runs:  # after the peak is taken, since the probe needs a large buffer
+            run["memory_bytes_per_second"] = limit = memory_bandwidth(run["threads"])
+            read = weights + run["depth"] * run["kv_bytes_per_token"]
+            run["bandwidth_share"] = read * run["decode_tokens_per_second"] / limit
+    return {**runs[0], **shared, "runs": runs}

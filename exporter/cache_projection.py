@@ -1,0 +1,67 @@
+"""Choose the low-rank cache of one block: what groups of KV heads keep of their keys and values."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from exporter.attention import as_real, by_pair
+from exporter.factoring import whitened_svd
+from exporter.network import rotate
+from quant.formats import Format
+from quant.solvers.ldlq import damp, quantize
+from runtime_cpu.description import CacheShape, Config, Latent
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A layer's output y is cached as `down` @ y and stands for `up` @ that."""
+
+    down: Tensor
+    up: Tensor
+
+
+def project_cache(
+    config: Config, cache: CacheShape, moments: dict[str, Tensor], weightings: dict[str, Tensor], expansion: Format
+) -> tuple[Latent, dict[str, Projection]]:
+    """`moments` are E y yᵀ of the layers k and v, and `weightings` the covariances of the loss's gradient there."""
+    pairs, mix, keys = _keys(config, cache, *(damp(given["k"].double(), 1e-4) for given in (moments, weightings)))
+    groups = zip(*(_diagonal_blocks(damp(given["v"].double()), cache.heads) for given in (moments, weightings)), strict=True)
+    ups, downs = [], []
+    for moment, weighting in groups:
+        factors = whitened_svd(torch.eye(len(moment)), moment, weighting, cache.width)
+        size = factors.up.square().sum(1).mean().sqrt()  # keeps cached values within float16's range
+        ups.append(rotate(factors.up / size).float())
+        downs.append(rotate(factors.down.T * size).T.float())
+    columns = config.expansion_shape(cache)[1]
+    padded = functional.pad(torch.cat(ups), (0, columns - cache.width))
+    latent = Latent(cache.heads, pairs.int().numpy(), mix.numpy(), quantize(padded, expansion, damp(torch.eye(columns))))
+    return latent, {"k": keys, "v": Projection(torch.block_diag(*downs), torch.block_diag(*ups))}
+
+
+def _diagonal_blocks(matrix: Tensor, count: int) -> Tensor:
+    return matrix.view(count, len(matrix) // count, count, -1).diagonal(0, 0, 2).permute(2, 0, 1)
+
+
+def _by_frequency(matrix: Tensor, config: Config, groups: int) -> Tensor:
+    """The complex moments between a group's heads at each frequency: [groups, frequencies, heads, heads]."""
+    side = config.kv_heads // groups, config.head_dim // 2, 2
+    parts = _diagonal_blocks(matrix, groups).reshape(groups, *side, *side).diagonal(0, 2, 5).permute(0, 5, 1, 3, 2, 4)
+    return torch.complex(parts[..., 0, 0] + parts[..., 1, 1], parts[..., 1, 0] - parts[..., 0, 1])
+
+
+def _keys(config: Config, cache: CacheShape, moment: Tensor, weighting: Tensor) -> tuple[Tensor, Tensor, Projection]:
+    """Blend the heads frequency by frequency, and keep the blends that matter most, over all groups."""
+    group = config.kv_heads // cache.heads
+    moment, weighting = (_by_frequency(matrix, config, cache.heads) for matrix in (moment, weighting))
+    factors = whitened_svd(torch.eye(group), moment, weighting)
+    kept = factors.energies.sum(0).flatten().topk(cache.width // 2).indices.sort().values
+    pairs, component = kept // group, kept % group
+    up, down = (part[:, pairs, component] for part in (factors.up.mT, factors.down))  # [groups, channels, heads]
+    size = up.norm(dim=-1, keepdim=True)
+    up, down = (up / size).resolve_conj(), (down * size).resolve_conj()
+    # ⟨q, u z⟩ = ⟨ū q, z⟩, so the query takes the conjugate of the key's expansion.
+    mix = torch.view_as_real(up.conj().resolve_conj().mT.contiguous()).reshape(config.kv_heads, -1).float()
+    down, up = by_pair(down, pairs, config), by_pair(up, pairs, config).T
+    return pairs, mix, Projection(as_real(down), as_real(up))

@@ -1,0 +1,44 @@
+"""The two programs. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import typer
+
+from exporter import GateError
+from exporter.cli import bench, evaluate, export, inspect, run
+from runtime_cpu.errors import InputError
+
+
+def _fail(status: int, message: object) -> NoReturn:
+    print(f"error: {' '.join(str(message).split())}", file=sys.stderr)
+    sys.exit(status)
+
+
+def _main(commands: dict[str, Callable[..., Any]], **settings: Any) -> None:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, **settings)
+    for name, command in commands.items():
+        app.command(name)(command)
+    try:
+        app()
+    except InputError as error:
+        _fail(2, error)
+    except (GateError, OSError) as error:
+        _fail(1, error)
+    except MemoryError:
+        _fail(1, "out of memory")
+
+
+def svdllm_export() -> None:
+    _main({"svdllm-export": export.command})
+
+
+def svdllm() -> None:
+    commands: dict[str, Callable[..., Any]] = {
+        "run": run.command,
+        "eval": evaluate.command,
+        "bench": bench.command,
+        "inspect": inspect.command,
+    }
+    _main(commands, help="Run, score, time and inspect the models that svdllm-export writes.", no_args_is_help=True)

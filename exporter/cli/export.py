@@ -1,0 +1,87 @@
+"""svdllm-export"""
+
+import ctypes
+import platform
+import shlex
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Context, Option
+
+from exporter import GateError, export
+from exporter.cli.shared import Bits, Json, KvRatio, Ratio, Rows, model_rows, show, speed_row
+from exporter.options import DEFAULT_MODEL
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def command(
+    context: Context,
+    model: Annotated[str, Argument(help="A Hugging Face hub id or a folder.")] = DEFAULT_MODEL,
+    target: Annotated[list[str] | None, Option(help="gguf (the default) or onnx. May repeat.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", help="A file for gguf; a folder for onnx or several targets.")
+    ] = None,
+    bits: Bits = None,
+    ratio: Ratio = None,
+    kv_ratio: KvRatio = None,
+    keep_whole: Annotated[bool, Option("--keep-whole", help="Let a matrix stay whole where factoring hurts.")] = False,
+    size: Annotated[
+        str | None, Option(help="In place of --bits and --ratio: the best model within this size on disk, as in 55MB.")
+    ] = None,
+    codebook: Annotated[str, Option(help="For 2 bits: e8p, or int, which takes less RAM in ONNX Runtime.")] = "e8p",
+    method: Annotated[str, Option(help="auto (our best) or svd-llm (the paper's).")] = "auto",
+    effort: Annotated[str, Option(help="none (no training), standard or max.")] = "standard",
+    calibration: Annotated[
+        Path | None, Option(help="A text file or chat JSONL. Default: text that the model writes itself.")
+    ] = None,
+    recovery_data: Annotated[Path | None, Option(help="Other text to train on than the calibration text.")] = None,
+    max_kl: Annotated[
+        float | None, Option(help="Fail above this KL divergence, rather than on collapse. inf never fails.")
+    ] = None,
+    seed: int = 0,
+    dry_run: Annotated[bool, Option("--dry-run", help="Predict the sizes without compressing.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Factor and quantize a language model. With none of --bits, --ratio and --size, it gets 4 bits per weight."""
+    options = {**context.params, "target": target or "gguf"}
+    del options["as_json"]
+    _prepare_process()
+    try:
+        summary = export(**options)
+    except GateError as error:
+        show(error.summary, as_json, _rows(error.summary))
+        raise
+    show(summary, as_json, _rows(summary))
+
+
+def _prepare_process() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))  # so that scratch files are removed
+    if platform.libc_ver()[0] == "glibc":  # reuse large freed tensors: faulting in fresh pages costs a fifth of the time
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+def _rows(summary: dict[str, Any]) -> Rows:
+    for figures in summary["outputs"]:
+        yield "Would write" if summary.get("dry_run") else "Wrote", figures["path"]
+        yield from model_rows(figures)
+        if not summary.get("dry_run"):
+            yield (
+                "Held-out text",
+                f"KL divergence {figures['kl_divergence']:.3f}, top-1 agreement {figures['top1_agreement']:.1%}, "
+                f"perplexity {figures['perplexity']:.2f} (original {figures['original_perplexity']:.2f})",
+            )
+            yield speed_row(figures)
+            yield "Prompt", figures["sample_prompt"]
+            yield "Reply", figures["sample_reply"]
+        yield "", ""
+    if summary.get("dry_run"):
+        yield "Note", "each layer's rank and format are settled only by calibration"
+    if summary.get("advice"):
+        yield "Advice", summary["advice"]
+    if summary.get("passed"):
+        yield "Next", f"svdllm run {shlex.quote(summary['path'])}"

@@ -1,0 +1,69 @@
+"""Options and output that several commands have in common."""
+
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+File = Annotated[Path, Argument(help="An exported GGUF file or ONNX folder.", show_default=False)]
+Threads = Annotated[int | None, Option(help="Default: the fast cores. Never more than there are processors.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Bits = Annotated[int | None, Option(help="Bits per stored weight: 2 (QuIP#'s E8P), 3, 4, 8 or 16. 4 with --ratio alone.")]
+Ratio = Annotated[
+    float | None, Option(help="Share of the linear layers' parameters REMOVED by factoring. 0.2 with --bits alone.")
+]
+KvRatio = Annotated[
+    float | None, Option(help="Share of the KV cache's width removed. Default: 0.25, or 0 with --ratio 0 or --size.")
+]
+
+Rows = Iterable[tuple[str, object]]
+_CONTROLS = {code: None for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
+
+def printable(text: str) -> str:
+    """Without the control characters that would let a model's text command the terminal."""
+    return text.translate(_CONTROLS)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity or NaN, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def show(figures: dict[str, Any], as_json: bool, rows: Rows) -> None:
+    if as_json:
+        print(json.dumps(_finite(figures)))
+        return
+    for label, value in rows:
+        print(printable(f"{label:<15}" + str(value).replace("\n", "\n" + " " * 15)).rstrip())
+
+
+def megabytes(count: float) -> str:
+    return f"{count / 1e6:,.1f} MB"
+
+
+def model_rows(figures: dict[str, Any]) -> Rows:
+    removed, cache = figures["parameters_removed"], figures["kv_bytes_per_token"]
+    yield "Size", f"{megabytes(figures['file_bytes'])}, {figures['bits_per_weight']:.2f} bits per original weight"
+    yield (
+        "Layers",
+        f"{figures['factored_linears']} factored, {figures['whole_linears']} whole; "
+        f"{abs(removed):.1%} of their parameters {'removed' if removed >= 0 else 'added'}",
+    )
+    formats = ", ".join(f"{count} {name}" for name, count in figures["formats"].items())
+    yield "Formats", f"{formats}; embedding {' + '.join(figures['embedding_formats'])}"
+    yield "Cache", f"{cache:,} bytes per token; {figures['cache_removed']:.0%} of its width removed"
+    yield "RAM", f"{megabytes(figures['weights_ram_bytes'])} of weights, and {megabytes(1000 * cache)} per 1,000 tokens"
+    yield "Opens in", figures["runtime"]
+
+
+def speed_row(figures: dict[str, Any]) -> tuple[str, str]:
+    decode, prefill = figures["decode_tokens_per_second"], figures["prefill_tokens_per_second"]
+    return "Speed", f"{decode:,.1f} tokens/s decoding, {prefill:,.0f} tokens/s prefill"

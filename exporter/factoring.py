@@ -1,0 +1,34 @@
+"""SVD-LLM's truncation-aware whitening, with optional weights on the outputs.
+
+With H = S Sᵀ and G = A Aᵀ, take Aᵀ W S = U Σ Vᵀ. The factors W_u = A⁻ᵀ U Σ^½ and W_v = Σ^½ Vᵀ S⁻¹, cut to rank r,
+minimize tr(G E H Eᵀ) for E = W - W_u W_v, and that loss is the sum of the dropped σ².
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Factors:
+    """W = up @ down, with components in falling order of `energies`, their σ²."""
+
+    up: Tensor
+    down: Tensor
+    energies: Tensor
+
+
+def whitened_svd(weight: Tensor, inputs: Tensor, outputs: Tensor, rank: int | None = None) -> Factors:
+    """Factor weight [m, n] under positive definite H = `inputs` and G = `outputs`. Any of them may be complex."""
+    if weight.shape[-2] > weight.shape[-1]:  # decompose on the smaller side
+        flipped = whitened_svd(weight.mH, outputs, inputs, rank)
+        return Factors(flipped.down.mH, flipped.up.mH, flipped.energies)
+    lower = torch.linalg.cholesky(outputs)
+    weighted = lower.mH @ weight.to(lower.dtype)
+    energies, basis = torch.linalg.eigh(weighted @ inputs @ weighted.mH)
+    energies, basis = energies.flip(-1).clamp(min=0), basis.flip(-1)[..., :rank]
+    # The floor only shares a component's size between the two factors; it does not change their product.
+    roots = (energies[..., :rank] + 1e-6 * energies.mean(-1, keepdim=True) + 1e-30) ** 0.25
+    up = torch.linalg.solve_triangular(lower.mH, basis * roots[..., None, :], upper=True)
+    return Factors(up, (basis / roots[..., None, :]).mH @ weighted, energies)

@@ -1,0 +1,74 @@
+"""Weighted second moments of activations and gradients."""
+
+from dataclasses import dataclass
+
+import torch
+from exporter.knobs import X
+from torch import Tensor
+
+INPUT_DAMPING = OUTPUT_DAMPING = 0.1
+"""Well above the customary 1%: small eigenvalues of sampled moments do not carry over to other text."""
+_CHUNK, _STRIP = 2048, 384
+
+
+def gram(x: Tensor, weights: Tensor, centre: Tensor | float = 0.0) -> Tensor:
+    """Σₜ wₜ (xₜ - centre)(xₜ - centre)ᵀ for x [tokens, n], in float32."""
+    total = torch.zeros(x.shape[1], x.shape[1])
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = matmul.fp32_precision
+    # Rounding the inputs keeps the result positive; rounding the sums, as a bfloat16 product does, would not.
+    matmul.fp32_precision = "bf16" if x.dtype == torch.bfloat16 else before
+    try:
+        for rows, row_weights in zip(x.split(_CHUNK), weights.split(_CHUNK), strict=True):
+            rows = (rows.float() - centre).mul_(row_weights.sqrt()[:, None])
+            for start in range(0, x.shape[1], _STRIP):  # only the upper triangle
+                total[start : start + _STRIP, start:] += rows[:, start : start + _STRIP].T @ rows[:, start:]
+    finally:
+        matmul.fp32_precision = before
+    return total.triu() + total.triu(1).T
+
+
+def cross(y: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+    """Σₜ wₜ yₜ xₜᵀ, in float32."""
+    total = torch.zeros(y.shape[1], x.shape[1])
+    for left, right, row_weights in zip(y.split(_CHUNK), x.split(_CHUNK), weights.split(_CHUNK), strict=True):
+        total += (left * row_weights[:, None].to(left.dtype)).to(x.dtype).T @ right
+    return total
+
+
+def average(x: Tensor, weights: Tensor) -> Tensor:
+    """Σₜ wₜ xₜ, in float32."""
+    return torch.stack([w @ rows.float() for rows, w in zip(x.split(_CHUNK), weights.split(_CHUNK), strict=True)]).sum(0)
+
+
+def energies(x: Tensor) -> Tensor:
+    """‖xₜ‖² for each token."""
+    return torch.cat([torch.linalg.vector_norm(rows.float(), dim=1).square() for rows in x.split(_CHUNK)])
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Of a layer's input, under token weights that sum to 1."""
+
+    mean: Tensor
+    covariance: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor, weights: Tensor) -> "Moments":
+        mean = average(x, weights)
+        return cls(mean, gram(x, weights, mean))
+
+    @property
+    def powers(self) -> Tensor:
+        """E xⱼ² for each channel."""
+        return self.covariance.diagonal() + self.mean.square()
+
+
+def balance(powers: Tensor, demands: Tensor) -> Tensor:
+    """Gains s for which s ⊙ x and the columns of W / s are equally uneven, which is when rounding either hurts least.
+
+    `powers` are the input's mean squares and `demands` the columns' squared norms.
+    """
+    powers, demands = (v.double().clamp(min=1e-4 * v[v > 0].median().nan_to_num(1).item()) for v in (powers, demands))
+    logs = X("bd", 0.4) * demands.log() - X("bp", 0.1) * powers.log()
+    return (logs - logs.mean()).clamp(-5, 5).exp().half().float()

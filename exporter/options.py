@@ -1,0 +1,112 @@
+"""Every choice that an export takes, checked before any work starts."""
+
+import math
+import re
+from dataclasses import asdict, dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from runtime_cpu.errors import InputError, require
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_RATIO, DEFAULT_KV_RATIO, DEFAULT_BITS = 0.2, 0.25, 4
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "target": ("gguf", "onnx"),
+    "bits": (2, 3, 4, 8, 16),
+    "codebook": ("e8p", "int"),
+    "method": ("auto", "svd-llm"),
+    "effort": ("none", "standard", "max"),
+}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+Location = str | PathLike[str]
+
+
+@dataclass(frozen=True)
+class Effort:
+    """Counted in windows of text and in steps, never in seconds, so that a seed reproduces a file."""
+
+    fitting_windows: int
+    steps: int
+    written_windows: int
+    """How much text the model writes when the user gives none."""
+
+
+EFFORTS = {"none": Effort(48, 0, 56), "standard": Effort(64, 200, 160), "max": Effort(128, 1000, 640)}
+
+
+@dataclass(frozen=True)
+class Options:
+    """The command line's options. docs/commands.md describes each."""
+
+    model: Location = DEFAULT_MODEL
+    target: str | list[str] | tuple[str, ...] = "gguf"
+    output: Location | None = None
+    bits: int | None = None
+    ratio: float | None = None
+    kv_ratio: float | None = None
+    keep_whole: bool = False
+    size: str | int | None = None
+    codebook: str = "e8p"
+    method: str = "auto"
+    effort: str = "standard"
+    calibration: Location | None = None
+    recovery_data: Location | None = None
+    max_kl: float | None = None
+    seed: int = 0
+    dry_run: bool = False
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.targets, "name at least one --target")
+        for name, allowed in CHOICES.items():
+            for value in self.targets if name == "target" else [getattr(self, name)]:
+                known = value in allowed or (name == "bits" and value is None)
+                require(known, f"--{name} must be one of {', '.join(map(str, allowed))}, not {value}")
+        for name, share in (("ratio", self.ratio), ("kv-ratio", self.kv_ratio)):
+            require(share is None or 0 <= share < 1, f"--{name} is the share removed, from 0 to below 1, not {share}")
+        require(self.size_bytes is None or self.planned, "--size chooses bits and ranks: drop --bits and --ratio")
+        require(self.method == "auto" or not self.planned, f"--method {self.method} needs --ratio or --bits")
+        require(self.method == "auto" or not self.keep_whole, "--keep-whole needs --method auto")
+        require(self.max_kl is None or self.max_kl >= 0, f"--max-kl must be 0 or more, not {self.max_kl}")
+        require(0 <= self.seed < 2**63, f"--seed must be 0 or more and fit 63 bits, not {self.seed}")
+
+    @property
+    def targets(self) -> list[str]:
+        return [self.target] if isinstance(self.target, str) else list(dict.fromkeys(self.target))
+
+    @property
+    def planned(self) -> bool:
+        """Whether the planner chooses the bits and ranks, within a budget of bytes."""
+        return self.bits is None and self.ratio is None
+
+    @property
+    def removed(self) -> float:
+        return DEFAULT_RATIO if self.ratio is None else self.ratio
+
+    @property
+    def cache_removed(self) -> float:
+        if self.kv_ratio is not None:
+            return self.kv_ratio
+        return 0 if self.planned or self.removed == 0 else DEFAULT_KV_RATIO
+
+    @property
+    def size_bytes(self) -> int | None:
+        if self.size is None:
+            return None
+        match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?((?:[kmg]i?)?)b?", str(self.size).strip().lower())
+        if not match:
+            raise InputError(f"--size takes bytes or a figure such as 55MB or 1.2GB, not {self.size!r}")
+        return math.floor(float(match[1]) * _UNITS[match[2]] + 1e-6)
+
+    def settings(self) -> dict[str, Any]:
+        """What shaped the weights. Paths lose their folders, which are nobody else's business."""
+        settings = asdict(self)
+        for name in ("model", "target", "output", "max_kl", "dry_run", "overwrite"):
+            del settings[name]
+        for name in ("calibration", "recovery_data"):
+            settings[name] = settings[name] and Path(settings[name]).name
+        if not self.planned:
+            settings.update(bits=self.bits or DEFAULT_BITS, ratio=self.removed)
+        return {**settings, "kv_ratio": self.cache_removed, "size": self.size_bytes}

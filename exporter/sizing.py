@@ -1,0 +1,65 @@
+"""Turn the options into a layout, and a layout into bytes on disk and in memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from exporter.layout import Layout, hollow_matrix, stand_in
+from exporter.options import DEFAULT_BITS, Options
+from exporter.planning import LossModel, RowsLoss, Shape, plan_bytes, plan_ratio
+from runtime_cpu.description import Bundle
+from runtime_cpu.errors import require
+from targets.registry import TARGETS
+
+_ATTEMPTS = 6
+_UNNOTICED = 0.05  # a predicted loss too small to advise on
+
+
+@dataclass(frozen=True)
+class Planner:
+    shape: Shape
+    options: Options
+    bundle: Callable[..., Bundle]
+    """Wraps a decoder with the model's name, vocabulary and settings."""
+
+    def hollow(self, layout: Layout) -> Bundle:
+        fitted = self.options.method == "auto" or self.options.bits != 16
+        biased = fitted and not layout.unchanged(self.shape.config)
+        return self.bundle(stand_in(self.shape.config, layout, hollow_matrix, biased))
+
+    def file_bytes(self, layout: Layout) -> int:
+        """Of the largest output."""
+        bundle = self.hollow(layout)
+        return max(TARGETS[name].predict(bundle)["file_bytes"] for name in self.options.targets)
+
+    def plan(self, losses: list[dict[str, LossModel]] | None = None, rows_loss: RowsLoss | None = None) -> Layout:
+        """Without measured losses, every matrix is taken to matter equally."""
+        options = self.options
+        if not options.planned:
+            return plan_ratio(self.shape, options, losses if options.method == "auto" else None)
+        smallest = plan_bytes(self.shape, options, 0)
+        floor, limit = self.file_bytes(smallest), options.size_bytes
+        if limit is None:
+            weights = self.hollow(smallest).original_parameters * DEFAULT_BITS // 8
+            limit = weights if weights > 2 * floor else weights + floor  # a tiny model's tokenizer outweighs it
+        require(limit >= floor, f"--size {options.size} is too small: the least is {-(-floor // 10**4) / 100}MB")
+        # The file's overhead depends a little on the layout, so close in on the budget.
+        best, budget = (floor, smallest), limit - floor + smallest.matrix_bytes(self.shape.config)
+        for _ in range(_ATTEMPTS):
+            layout = plan_bytes(self.shape, options, budget, losses, rows_loss)
+            size = self.file_bytes(layout)
+            if best[0] < size <= limit:
+                best = size, layout
+            if 0.998 * limit <= size <= limit:
+                break
+            budget += int(0.999 * limit) - size
+        return best[1]
+
+    def gain_from_size(self, layout: Layout, losses: list[dict[str, LossModel]], rows_loss: RowsLoss) -> float:
+        """How many times lower the linear layers' predicted loss would be if the planner spent the same bytes."""
+        budget = layout.matrix_bytes(self.shape.config)
+        free = plan_bytes(self.shape, replace(self.options, kv_ratio=0), budget, losses, rows_loss)
+        chosen, best = (
+            sum(models[name](form) for models, forms in zip(losses, each.blocks, strict=True) for name, form in forms.items())
+            for each in (layout, free)
+        )
+        return (chosen + _UNNOTICED) / (best + _UNNOTICED)

@@ -1,0 +1,57 @@
+"""The figures that describe an exported model."""
+
+from collections import Counter
+from typing import Any
+
+from runtime_cpu.cache import cache_type
+from runtime_cpu.description import Bundle, Decoder, Linear
+
+
+def cached_numbers(decoder: Decoder) -> int:
+    """Per token, over all blocks."""
+    shapes = (block.cache_shape(decoder.config) for block in decoder.blocks)
+    return sum(2 * shape.heads * shape.width for shape in shapes)
+
+
+def _form(linear: Linear) -> str:
+    return " + ".join(first.format.name + (f" rank {first.rows}" if rest else "") for first, *rest in linear.segments)
+
+
+def describe(bundle: Bundle) -> dict[str, Any]:
+    """What does not depend on the target."""
+    decoder, config = bundle.decoder, bundle.decoder.config
+    linears = [linear for block in decoder.blocks for linear in block.linears.values()]
+    matrices = [matrix for block in decoder.blocks for matrix in block.matrices()]
+    expansions = [block.latent.expansion for block in decoder.blocks if block.latent]
+    original = len(decoder.blocks) * sum(rows * columns for rows, columns in config.shapes(config.full_cache).values())
+    return {
+        "name": bundle.name,
+        "settings": bundle.settings,
+        "original_parameters": bundle.original_parameters,
+        "blocks": len(decoder.blocks),
+        "max_context": config.max_positions,
+        "factored_linears": sum(linear.factored for linear in linears),
+        "whole_linears": sum(not linear.factored for linear in linears),
+        "parameters_removed": 1 - sum(matrix.rows * matrix.columns for matrix in matrices + expansions) / original,
+        "cache_removed": 1 - cached_numbers(decoder) / (2 * len(decoder.blocks) * config.kv_heads * config.head_dim),
+        "formats": dict(Counter(matrix.format.name for matrix in matrices).most_common()),
+        "embedding_formats": [band.format.name for band in decoder.embedding],
+        "tied_embedding": decoder.head is None,
+        "layers": [{name: _form(linear) for name, linear in block.linears.items()} for block in decoder.blocks],
+    }
+
+
+def with_sizes(described: dict[str, Any], file_bytes: int, kv_bytes_per_token: int, **more: Any) -> dict[str, Any]:
+    """Bits per weight count every byte on disk, against the original's parameters."""
+    bits = 8 * file_bytes / described["original_parameters"]
+    return {"file_bytes": file_bytes, "bits_per_weight": bits, "kv_bytes_per_token": kv_bytes_per_token, **more, **described}
+
+
+def gguf_figures(bundle: Bundle, file_bytes: int) -> dict[str, Any]:
+    return with_sizes(
+        describe(bundle),
+        file_bytes,
+        cached_numbers(bundle.decoder) * cache_type(bundle.decoder).itemsize,
+        weights_ram_bytes=file_bytes,
+        runtime="runtime_cpu (svdllm run, or runtime_cpu.load in Python); llama.cpp and Ollama cannot open it",
+    )

@@ -1,0 +1,100 @@
+"""Time a loaded model on this machine."""
+
+import resource
+import sys
+import time
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from runtime_cpu.description import Decoder
+from runtime_cpu.errors import require
+from runtime_cpu.model import Model
+from runtime_cpu.native import kernels
+from runtime_cpu.program import Program
+from runtime_cpu.records import Kind
+from runtime_cpu.team import Team
+
+_BANDWIDTH_BYTES = 1 << 29
+_CHECKED_TOKENS = 8
+_TOLERANCE = 0.05
+
+
+@dataclass(frozen=True)
+class Workload:
+    """With `depth` tokens already cached: a prompt at once, and, from the same depth, tokens one by one."""
+
+    prompt: int = 128
+    generate: int = 48
+    depth: int = 0
+    repeats: int = 5
+
+    def __post_init__(self) -> None:
+        require(min(self.prompt, self.generate, self.repeats) > 0, "--prompt, --generate and --repeats must be positive")
+        require(self.depth >= 0, f"--depth must be 0 or more, not {self.depth}")
+
+    @property
+    def context(self) -> int:
+        return self.depth + max(self.prompt, self.generate)
+
+
+def logit_error(logits: np.ndarray, reference: np.ndarray) -> float:
+    return float(np.sqrt(np.mean(np.square(logits - reference))) / reference.std())
+
+
+def measure_latency(model: Model, workload: Workload) -> dict[str, Any]:
+    """Medians over the repeats, after one round of warming up. The tokens are random, and none is sampled."""
+    engine, depth = model.engine, workload.depth
+    require(workload.context <= engine.context, f"this needs {workload.context} tokens of context, of {engine.context}")
+    ids = np.random.default_rng(0).integers(engine.vocab, size=workload.context).tolist()
+
+    def timed(start: int, stop: int) -> float:
+        began = time.perf_counter()
+        engine.feed(ids[start:stop], start, 1)
+        return time.perf_counter() - began
+
+    with model.borrowed_cache():
+        checked = ids[:_CHECKED_TOKENS]
+        together = engine.feed(checked, 0, len(checked))
+        one_by_one = np.concatenate([engine.feed([token], at, 1) for at, token in enumerate(checked)])
+        if depth:
+            timed(0, depth)
+        prefills = [timed(depth, depth + workload.prompt) for _ in range(workload.repeats + 1)][1:]
+        rounds = [[timed(at, at + 1) for at in range(depth, depth + workload.generate)] for _ in range(len(prefills) + 1)]
+    return {
+        "engine": engine.name,
+        "threads": engine.threads,
+        "depth": depth,
+        "first_token_seconds": median(prefills),
+        "prefill_tokens_per_second": workload.prompt / median(prefills),
+        "decode_tokens_per_second": workload.generate / median(map(sum, rounds[1:])),
+        "token_seconds_median": float(np.median(rounds[1:])),
+        "token_seconds_p95": float(np.percentile(rounds[1:], 95)),
+        "kv_bytes_per_token": engine.kv_bytes_per_token,
+        "verified": logit_error(one_by_one, together) <= _TOLERANCE,
+    }
+
+
+def peak_rss_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def weight_bytes_per_token(decoder: Decoder) -> int:
+    """The codes that every decoded token reads."""
+    matrices = [matrix for block in decoder.blocks for matrix in block.matrices()]
+    matrices += [block.latent.expansion for block in decoder.blocks if block.latent]
+    return sum(matrix.codes.size for matrix in (*matrices, *(decoder.head or decoder.embedding)))
+
+
+def memory_bandwidth(threads: int) -> float:
+    """Bytes a second that these threads read from a buffer far larger than the caches, at best."""
+    program, team, times = Program(1, threads), Team(kernels(), threads), []
+    program.stage(Kind.READ, program.keep(np.ones(_BANDWIDTH_BYTES, np.uint8)), threads, _BANDWIDTH_BYTES)
+    tasks = program.finish()
+    for _ in range(7):
+        began = time.perf_counter()
+        team.run(tasks)
+        times.append(time.perf_counter() - began)
+    return _BANDWIDTH_BYTES / min(times)

@@ -1,0 +1,1 @@
+"""The ONNX target: a folder that stock ONNX Runtime and ONNX Runtime GenAI load."""

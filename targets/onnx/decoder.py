@@ -1,0 +1,140 @@
+"""The decoder as an ONNX graph, with the inputs and outputs that ONNX Runtime GenAI expects."""
+
+from itertools import accumulate
+
+import numpy as np
+from onnx_ir import DataType
+
+from quant.formats import FLOAT16
+from quant.matrix import Matrix
+from runtime_cpu.description import READERS, Block, Decoder, Inlet, Latent, Linear
+from runtime_cpu.onnx_folder import EARLIER_COUNT, EARLIER_LOGITS, PAST, PRESENT
+from targets.onnx.codes import stored_codes, stored_halves, stored_scales
+from targets.onnx.graph import Graph, Value
+from targets.onnx.products import Source, linears
+
+_END = 2**62
+
+
+def build(decoder: Decoder) -> Graph:
+    return _Builder(decoder).graph
+
+
+class _Builder:
+    def __init__(self, decoder: Decoder) -> None:
+        self.graph = graph = Graph()
+        self.decoder, self.config = decoder, decoder.config
+        ids = graph.input("input_ids", DataType.INT64, ["batch", "tokens"])
+        mask = graph.input("attention_mask", DataType.INT64, ["batch", "total"])
+        positions = graph.input("position_ids", DataType.INT64, ["batch", "tokens"])
+        self.last_positions = graph.cast(graph("Sub", graph("ReduceSum", mask, [1], keepdims=0), 1), DataType.INT32)
+        self.total = graph.cast(graph("Gather", graph("Shape", mask), 1), DataType.INT32)
+        # The residual is always `hidden` + `update`: the sum is fused into the next norm.
+        self.hidden = self._embed(ids)
+        self.update = graph("Sub", self.hidden, self.hidden)
+        for index, (block, turns) in enumerate(zip(decoder.blocks, self._turns(positions), strict=True)):
+            self._attention(block, index, turns)
+            self._mlp(block)
+        self._head()
+
+    def _normed(self, inlet: Inlet) -> Source:
+        graph, epsilon = self.graph, self.config.norm_epsilon
+        normed, *unused, self.hidden = graph.many(
+            4, "SkipSimplifiedLayerNormalization", self.hidden, self.update, graph.floats(inlet.gain), epsilon=epsilon
+        )
+        for statistic in unused:
+            statistic.name = ""
+        return Source(graph, normed, self.config.hidden, inlet.rotated)
+
+    def _embed(self, ids: Value) -> Value:
+        graph, table, outlet = self.graph, self.decoder.embedding, self.decoder.outlet
+        rows = self._band_rows(table[0], graph("Min", ids, table[0].rows - 1) if table[1:] else ids)
+        for band, start in zip(table[1:], accumulate(band.rows for band in table), strict=False):
+            inside = graph("Unsqueeze", graph("GreaterOrEqual", ids, start), [2])
+            own = graph("Clip", graph("Sub", ids, start), 0, band.rows - 1)
+            rows = graph("Where", inside, self._band_rows(band, own), rows)
+        rows = Source(graph, rows, self.config.hidden, outlet.rotated).activation(None).value
+        return graph("Mul", rows, graph.floats(outlet.gain))
+
+    def _band_rows(self, band: Matrix, ids: Value) -> Value:
+        graph = self.graph
+        if band.format is FLOAT16:
+            values = graph.cast(graph("Gather", stored_halves(graph, band), ids), DataType.FLOAT)
+        else:
+            values = stored_codes(graph, band).rows_as_floats(ids)
+        return graph("Mul", values, graph("Gather", stored_scales(graph, band), ids))
+
+    def _turns(self, positions: Value) -> list[tuple[Value, ...]]:
+        """Each block's cosines and sines for just these positions, so that no table grows with the context."""
+        graph, blocks = self.graph, self.decoder.blocks
+        times = graph("Unsqueeze", graph.cast(positions, DataType.FLOAT), [2])
+        angles = graph("Mul", times, graph.constant(self.config.frequencies, np.float32))
+        whole = graph("Cos", angles), graph("Sin", angles)
+        lists = [block.latent.pairs for block in blocks if block.latent]
+        if not lists:
+            return [whole] * len(blocks)
+        pairs, widths = graph.array(np.concatenate(lists)), [len(each) for each in lists]
+        picked = zip(*(graph.split(graph("Gather", part, pairs, axis=2), widths) for part in whole), strict=True)
+        return [next(picked) if block.latent else whole for block in blocks]
+
+    def _attention(self, block: Block, index: int, turns: tuple[Value, ...]) -> None:
+        graph, config, latent, cache = self.graph, self.config, block.latent, block.cache_shape(self.config)
+        layers = [block.linears[name] for name in READERS["attention"]]
+        queries, keys, values = linears(self._normed(block.inlets["attention"]), layers)
+        if latent:
+            queries = self._per_kv_head(queries, config.head_dim, self._query_mix(latent))
+        queries = graph("RotaryEmbedding", queries, *turns, interleaved=1, num_heads=config.heads)
+        keys = graph("RotaryEmbedding", keys, *turns, interleaved=1, num_heads=cache.heads)
+        kinds = "key", "value"
+        past = [graph.input(PAST % (index, kind), DataType.FLOAT, ["batch", cache.heads, "past", cache.width]) for kind in kinds]
+        attended, *present = graph.many(
+            3,
+            "GroupQueryAttention",
+            *(queries, keys, values, *past, self.last_positions, self.total),
+            num_heads=config.heads,
+            kv_num_heads=cache.heads,
+            scale=config.attention_scale,
+        )
+        for kind, value in zip(kinds, present, strict=True):
+            graph.output(value, PRESENT % (index, kind), ["batch", cache.heads, "present", cache.width])
+        if latent:
+            attended = self._per_kv_head(attended, cache.width, self._expansion(latent.expansion, cache.width))
+        inlet = block.inlets["attended"]
+        source = Source(graph, graph("Mul", attended, graph.floats(inlet.gain)), len(inlet.gain), inlet.rotated)
+        (self.update,) = linears(source, [block.linears["o"]])
+
+    def _per_kv_head(self, x: Value, width: int, matrices: Value) -> Value:
+        """Multiply each query head's vector by its KV head's matrix, of [kv_heads, width, new width]."""
+        heads = self.graph("Reshape", x, [0, 0, self.config.kv_heads, -1, width])
+        return self.graph("Reshape", self.graph("MatMul", heads, matrices), [0, 0, -1])
+
+    def _query_mix(self, latent: Latent) -> Value:
+        """The sparse mix as dense matrices, built at load: a 2 × 2 block for each cached channel."""
+        graph, config = self.graph, self.config
+        real, imaginary = latent.mix[:, 0::2], latent.mix[:, 1::2]
+        blocks = np.stack([np.stack([real, imaginary], -1), np.stack([-imaginary, real], -1)], 1)[:, None]
+        every_pair = graph.constant(np.arange(config.head_dim // 2)[:, None, None, None], np.int32)
+        chosen = graph.cast(graph("Equal", every_pair, graph.array(latent.pairs[:, None])), DataType.FLOAT)
+        return graph("Reshape", graph("Mul", chosen, graph.array(blocks)), [config.kv_heads, config.head_dim, -1])
+
+    def _expansion(self, matrix: Matrix, width: int) -> Value:
+        graph = self.graph
+        rows = self._band_rows(matrix, graph.constant(np.arange(matrix.rows).reshape(self.config.kv_heads, -1)))
+        return graph("Transpose", graph("Slice", rows, [0], [width], [2]), perm=[0, 2, 1])
+
+    def _mlp(self, block: Block) -> None:
+        graph, inlet = self.graph, block.inlets["gated"]
+        layers = [block.linears[name] for name in READERS["mlp"]]
+        gate, up = linears(self._normed(block.inlets["mlp"]), layers, last_gain=graph.floats(inlet.gain))
+        gated = graph("Mul", graph("QuickGelu", gate, alpha=1.0), up)  # with α = 1 it is SiLU
+        (self.update,) = linears(Source(graph, gated, len(inlet.gain), inlet.rotated), [block.linears["down"]])
+
+    def _head(self) -> None:
+        """Logits of the last position and, only when asked, of some before it."""
+        graph, decoder, vocab = self.graph, self.decoder, self.config.vocab
+        start = graph("Sub", -1, graph.input(EARLIER_COUNT, DataType.INT64, [1], default=np.zeros(1, np.int64)))
+        self.hidden, self.update = (graph("Slice", part, start, [_END], [1]) for part in (self.hidden, self.update))
+        bands = [Linear(((band,),)) for band in decoder.head or decoder.embedding]
+        logits = graph.concat(linears(self._normed(decoder.final), bands), -1)
+        graph.output(graph("Slice", logits, [-1, 0], [_END, vocab], [1, 2]), "logits", ["batch", 1, vocab])
+        graph.output(graph("Slice", logits, [0, 0], [-1, vocab], [1, 2]), EARLIER_LOGITS, ["batch", "earlier", vocab])

@@ -1,0 +1,168 @@
+"""Whole exports of small models."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers
+
+import runtime_cpu
+from exporter import GateError
+from exporter.options import EFFORTS, Effort
+from exporter.quality import perplexity, text_windows
+from runtime_cpu.gguf_file import read_gguf
+from runtime_cpu.loading import inspect
+from targets.latency import logit_error
+from tests import tiny
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
+ARCHITECTURES = {
+    "grouped, tied": {},
+    "untied, sharded": {"tie_word_embeddings": False, "shard_size": "200KB"},
+    "biases": {"attention_bias": True, "mlp_bias": True},
+    "one KV head": {"num_key_value_heads": 1},
+    "odd widths": {"hidden_size": 60, "intermediate_size": 100, "head_dim": 20, "num_attention_heads": 3, "num_key_value_heads": 3},
+    "llama3 scaling": {"rope_parameters": {**LLAMA3, "original_max_position_embeddings": 32}},
+    "yarn": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 1e4}},
+}
+
+
+@pytest.fixture
+def brief_training(monkeypatch):
+    monkeypatch.setitem(EFFORTS, "standard", Effort(EFFORTS["none"].fitting_windows, 60, 24))
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_export_matches_transformers(export, architecture, tmp_path):
+    model, ids = tiny.save_llama(tmp_path / "model", **ARCHITECTURES[architecture]), tiny.token_ids(100)
+    wanted = tiny.transformers_logits(model, ids)
+    for output in export(model, bits=16, ratio=0, target=["gguf", "onnx"])["outputs"]:
+        assert logit_error(runtime_cpu.load(output["path"]).logits(ids), wanted) < 0.005
+        assert output["tied_embedding"] == (architecture != "untied, sharded")
+    assert logit_error(runtime_cpu.load(export(model, bits=8, ratio=0)["path"]).logits(ids), wanted) < 0.15
+    path = export(model, bits=4, max_kl=np.inf)["path"]
+    assert logit_error(runtime_cpu.load(path).logits(ids), tiny.pytorch_logits(read_gguf(Path(path)).decoder, ids)) < 0.06
+
+
+def test_the_old_layout_of_rope_settings_gives_the_same_logits(export, tmp_path):
+    model, ids = tiny.save_llama(tmp_path / "model", **ARCHITECTURES["llama3 scaling"]), tiny.token_ids(100)
+    wanted, config = tiny.transformers_logits(model, ids), json.loads((model / "config.json").read_text())
+    config["rope_scaling"] = config.pop("rope_parameters")
+    config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
+    (model / "config.json").write_text(json.dumps(config))
+    assert logit_error(runtime_cpu.load(export(model, bits=16, ratio=0)["path"]).logits(ids), wanted) < 0.005
+
+
+def test_two_bits_factors_every_layer_and_narrows_the_cache(two_bit, gguf_path):
+    assert (two_bit["factored_linears"], two_bit["whole_linears"], two_bit["formats"]) == (14, 0, {"e8p": 28})
+    assert 0.2 <= two_bit["parameters_removed"] < 0.25
+    assert two_bit["file_bytes"] == Path(gguf_path).stat().st_size
+    for output, item_bytes in zip(two_bit["outputs"], (2, 4), strict=True):
+        full = 2 * 2 * 2 * 32 * item_bytes
+        assert output["kv_bytes_per_token"] == runtime_cpu.load(output["path"]).engine.kv_bytes_per_token == 0.75 * full
+    assert two_bit["perplexity"] < 1.1 * two_bit["original_perplexity"]
+
+
+def test_more_bits_give_a_closer_model(export):
+    divergences = [export(bits=bits, ratio=0)["kl_divergence"] for bits in (2, 3, 4, 8)]
+    assert divergences == sorted(divergences, reverse=True)
+
+
+def test_our_method_beats_plain_whitening(export):
+    ours, plain = (export(bits=16, ratio=0.4, kv_ratio=0, method=name)["kl_divergence"] for name in ("auto", "svd-llm"))
+    assert ours < plain
+
+
+@pytest.mark.parametrize(
+    "options", [{"bits": 2}, {"bits": 16, "method": "svd-llm"}, {"bits": 2, "method": "svd-llm"}], ids=str
+)
+def test_training_helps(export, brief_training, options, tmp_path):
+    model = tiny.save_llama(tmp_path / "model")
+    before, after = (export(model, effort=effort, **options)["kl_divergence"] for effort in ("none", "standard"))
+    assert after < before
+
+
+def test_a_seed_reproduces_a_file_from_self_written_text(export, brief_training):
+    paths = [export(bits=2, calibration=None, effort="standard", seed=seed)["path"] for seed in (3, 3, 4)]
+    first, again, other = (read_gguf(Path(path)).decoder.blocks[0].linears["q"].segments[0][0].codes for path in paths)
+    assert Path(paths[0]).read_bytes() == Path(paths[1]).read_bytes()
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+
+
+@pytest.mark.parametrize(("target", "size"), [("gguf", 90_000), ("gguf", 200_000), ("onnx", 220_000)])
+def test_size_is_used_and_never_exceeded(export, target, size):
+    assert 0.97 * size <= export(size=f"{size / 1e6}MB", target=target)["file_bytes"] <= size
+
+
+def test_the_smallest_size_that_a_refusal_names_is_possible(export):
+    with pytest.raises(runtime_cpu.InputError, match="the least is") as refusal:
+        export(size="1kB")
+    least = str(refusal.value).split()[-1]
+    assert export(size=least, max_kl=np.inf)["file_bytes"] <= float(least.removesuffix("MB")) * 1e6
+
+
+def test_keep_whole_stays_within_the_ratio(export):
+    summary = export(bits=16, ratio=0.1, keep_whole=True)
+    assert summary["whole_linears"] > 0
+    assert summary["parameters_removed"] >= 0.1
+
+
+def test_dry_run_predicts_the_files_and_writes_nothing(export, two_bit, tmp_path):
+    predicted = export(bits=2, target=["gguf", "onnx"], dry_run=True, output=tmp_path / "out")
+    for guess, real in zip(predicted["outputs"], two_bit["outputs"], strict=True):
+        assert guess["file_bytes"] == pytest.approx(real["file_bytes"], rel=0.01)
+        assert guess["kv_bytes_per_token"] == real["kv_bytes_per_token"]
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missed_gate_sets_the_file_aside(export, tmp_path):
+    with pytest.raises(GateError, match=r"over --max-kl.*Try more --bits") as missed:
+        export(bits=2, max_kl=1e-6, output=tmp_path / "model.gguf")
+    assert [path.name for path in tmp_path.iterdir()] == ["model.rejected.gguf"]
+    assert missed.value.summary["kl_divergence"] > 1e-6
+
+
+def test_collapse_fails_unless_the_gate_is_lifted(export, tmp_path):
+    """A sharp random model is chaotic: it predicts its own text well, and no compressed copy of it does."""
+    options = {"model": tiny.save_llama(tmp_path / "model", initializer_range=1.0), "bits": 2, "calibration": None}
+    with pytest.raises(GateError, match="collapsed"):
+        export(**options)
+    assert export(**options, max_kl=np.inf)["passed"]
+
+
+def test_tokens_equal_hugging_faces(checkpoint, gguf_path):
+    ours, theirs = runtime_cpu.load(gguf_path), transformers.AutoTokenizer.from_pretrained(checkpoint)
+    for text in ["猫が好き 🙂👩‍👩‍👧", "naïve café  \n\t12345", "a<|end|><s>b"]:
+        assert ours.encode(text) == theirs.encode(text)
+        assert ours.decode(ours.encode(text)) == f"<s>{text}"
+    chat = [{"role": role, "content": "{{ 7 * 7 }} é"} for role in ("system", "user", "assistant", "user")]
+    assert ours.encode_chat(chat) == theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert ours.encode_chat(chat).count(0) == 1
+    assert ours.vocabulary.stop_ids == (1, 2)
+
+
+def test_a_folder_with_only_tokenizer_json_exports(export, checkpoint, tmp_path):
+    for name in ("config.json", "model.safetensors", "tokenizer.json"):
+        shutil.copy(checkpoint / name, tmp_path)
+    summary = export(tmp_path, bits=4, calibration=None)
+    assert summary["sample_reply"]
+    ours, theirs = runtime_cpu.load(summary["path"]), tiny.tokenizer()
+    assert ours.encode("the quick 猫") == theirs.encode("the quick 猫").ids
+
+
+def test_settings_are_recorded_without_paths(gguf_path):
+    settings = inspect(Path(gguf_path))["settings"]
+    assert settings.items() >= {"bits": 2, "ratio": 0.2, "kv_ratio": 0.25, "calibration": "calibration.txt"}.items()
+
+
+def test_perplexity_follows_the_protocol(export, checkpoint):
+    model, text = runtime_cpu.load(export(bits=16, ratio=0)["path"]), tiny.text(100, seed=9)
+    ids, surprises = tiny.tokenizer().encode(text).ids, []
+    for start in (0, 64, 128):
+        window = [0, *ids[start + 1 : start + 64]]
+        logits = tiny.transformers_logits(checkpoint, window).astype(np.float64)
+        surprises += [np.log(np.exp(logits[at - 1]).sum()) - logits[at - 1, window[at]] for at in range(33, 64)]
+    assert perplexity(model, text_windows(model, text, 64, 3)) == pytest.approx(np.exp(np.mean(surprises)), rel=1e-3)

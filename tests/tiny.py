@@ -1,0 +1,127 @@
+"""Small models and text for tests."""
+
+import random
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from exporter.layout import Band, Form, Layout, random_matrices, stand_in
+from exporter.network import EndsNet, final_features
+from quant.formats import FORMATS
+from runtime_cpu.description import INLET_OF, Bundle, CacheShape, Config, Inlet
+from runtime_cpu.vocabulary import Vocabulary
+
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+SPECIAL = ["<s>", "</s>", "<|end|>", "<|user|>", "<|assistant|>", "<|system|>"]
+_WORDS = [
+    "the|a|every|some|that",
+    "quick|sleepy|green|naïve|tiny|ancient",
+    "fox|robot|river|teacher|garden|engine|猫",
+    "follows|paints|remembers|carries|ignores",
+    "bridges.|lanterns.|numbers.|letters.\n|🙂.",
+]
+
+
+def text(sentences, seed=0):
+    chooser = random.Random(seed)
+    return " ".join(chooser.choice(words.split("|")) for _ in range(sentences) for words in _WORDS)
+
+
+@cache
+def tokenizer():
+    made = Tokenizer(models.BPE())
+    made.pre_tokenizer, made.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=340, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False)
+    made.train_from_iterator([text(300)], trainer)
+    made.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return made
+
+
+def save_llama(folder, train_steps=0, shard_size="1GB", **settings):
+    """A Llama from transformers, with norms and biases that are not trivial."""
+    torch.manual_seed(0)
+    shape = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 6, "num_key_value_heads": 2}
+    shape |= {"head_dim": 32, "num_hidden_layers": 2, "max_position_embeddings": 128, "tie_word_embeddings": True}
+    shape |= {"vocab_size": 345, "initializer_range": 0.1, "bos_token_id": 0, "eos_token_id": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**shape, **settings}))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    ids = torch.tensor(tokenizer().encode(text(2000, seed=1)).ids)
+    optimizer = torch.optim.Adam(model.parameters(), 2e-3)
+    for _ in range(train_steps):
+        batch = ids.unfold(0, 128, 1)[torch.randint(len(ids) - 128, [4])]
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.generation_config.eos_token_id = [1, 2]
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    ).save_pretrained(folder)
+    return folder
+
+
+def transformers_logits(folder, ids):
+    with torch.no_grad():
+        return transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([ids])).logits[0].float().numpy()
+
+
+CONFIG = Config(96, 160, 8, 4, 16, 345, 4096, 1e-5, 0.25, tuple(0.5**pair for pair in range(8)))
+
+
+def random_bundle(name="e8p", rank=64, cache=CacheShape(2, 16), tied=True, bands=None):  # noqa: B008
+    """Random codes, with random gains, biases and cache projection."""
+    number_format, rng = FORMATS[name], np.random.default_rng(1)
+    table = bands or (Band(CONFIG.table_rows, number_format),)
+    layout = Layout((dict.fromkeys(INLET_OF, Form(number_format, rank)),) * 2, cache, table, None if tied else table)
+    decoder = stand_in(CONFIG, layout, random_matrices(0))
+
+    def vary(inlet):
+        return Inlet((rng.uniform(0.5, 1.5, len(inlet.gain)) * rng.choice([-1, 1], len(inlet.gain))).astype("f2"), inlet.rotated)
+
+    blocks = []
+    for block in decoder.blocks:
+        linears = {key: replace(old, bias=rng.normal(0, 0.1, len(old.bias)).astype("f2")) for key, old in block.linears.items()}
+        latent = block.latent and replace(
+            block.latent,
+            pairs=rng.integers(8, size=cache.width // 2, dtype=np.int32),
+            mix=rng.standard_normal(block.latent.mix.shape, np.float32),
+        )
+        blocks.append(replace(block, inlets={k: vary(v) for k, v in block.inlets.items()}, linears=linears, latent=latent))
+    decoder = replace(decoder, blocks=blocks, outlet=vary(decoder.outlet), final=vary(decoder.final))
+    vocabulary = Vocabulary(tokenizer().to_str(), (1, 2), TEMPLATE, {"bos_token": "<s>", "eos_token": "</s>"})
+    return Bundle("random", decoder, vocabulary, 10**5)
+
+
+def mixed_bundle():
+    """Bands, whole matrices and several segments, in several formats."""
+    bands = tuple(Band(rows, FORMATS[name]) for rows, name in ((32, "int6"), (64, "f16"), (128, "e8p"), (128, "int3")))
+    bundle = random_bundle("e8p", bands=bands)
+    others = [random_bundle(*form).decoder.blocks[0].linears for form in (("int8", 32), ("int3", None), ("f16", 32))]
+    blocks = []
+    for block in bundle.decoder.blocks:
+        linears = dict(block.linears)
+        for index, (key, linear) in enumerate(block.linears.items()):
+            extra = others[index % 3][key].segments
+            linears[key] = replace(linear, segments=extra + linear.segments if blocks else linear.segments + extra)
+        blocks.append(replace(block, linears=linears))
+    return replace(bundle, decoder=replace(bundle.decoder, blocks=blocks))
+
+
+def pytorch_logits(decoder, ids):
+    """The same weights in float32 PyTorch, which rebuilds whole keys and values."""
+    ends = EndsNet(decoder, torch.float32)
+    return ends.logits(final_features(ends, torch.tensor([ids]), "Reference")[0]).numpy()
+
+
+def token_ids(count, seed=0):
+    return np.random.default_rng(seed).integers(345, size=count).tolist()
