@@ -28,7 +28,9 @@ def random_bundle(config: Path, options: Options) -> Bundle:
     """What an export with these options would hold, with even ranks and no tokenizer."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # keeps PyTorch out of the measured peak RAM
         shape = pool.submit(_read_shape, config).result()
-    return Bundle(config.stem, stand_in(shape.config, plan_ratio(shape, options), random_matrices(0)), Vocabulary(""), 1)
+    return Bundle(
+        config.stem, stand_in(shape.config, plan_ratio(shape, options), random_matrices(0)), Vocabulary(""), 1
+    )
 
 
 def benchmark(subject: Path | Bundle, thread_counts: list[int | None], workloads: list[Workload]) -> dict[str, Any]:
@@ -39,7 +41,11 @@ def benchmark(subject: Path | Bundle, thread_counts: list[int | None], workloads
         size = inspect(subject)["file_bytes"] if isinstance(subject, Path) else gguf.size(subject)
     context, runs = max(workload.context for workload in workloads), []
     for threads in thread_counts:
-        model = open_model(subject, threads, context) if isinstance(subject, Path) else open_bundle(subject, threads, context)
+        model = (
+            open_model(subject, threads, context)
+            if isinstance(subject, Path)
+            else open_bundle(subject, threads, context)
+        )
         runs += [measure_latency(model, workload) for workload in workloads]
         del model
     shared = {"file_bytes": size, "peak_rss_bytes": peak_rss_bytes(), "verified": all(run["verified"] for run in runs)}

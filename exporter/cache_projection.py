@@ -27,7 +27,9 @@ def project_cache(
 ) -> tuple[Latent, dict[str, Projection]]:
     """`moments` are E y yᵀ of the layers k and v, and `weightings` the covariances of the loss's gradient there."""
     pairs, mix, keys = _keys(config, cache, *(damp(given["k"].double(), 1e-4) for given in (moments, weightings)))
-    groups = zip(*(_diagonal_blocks(damp(given["v"].double()), cache.heads) for given in (moments, weightings)), strict=True)
+    groups = zip(
+        *(_diagonal_blocks(damp(given["v"].double()), cache.heads) for given in (moments, weightings)), strict=True
+    )
     ups, downs = [], []
     for moment, weighting in groups:
         factors = whitened_svd(torch.eye(len(moment)), moment, weighting, cache.width)
@@ -36,7 +38,9 @@ def project_cache(
         downs.append(rotate(factors.down.T * size).T.float())
     columns = config.expansion_shape(cache)[1]
     padded = functional.pad(torch.cat(ups), (0, columns - cache.width))
-    latent = Latent(cache.heads, pairs.int().numpy(), mix.numpy(), quantize(padded, expansion, damp(torch.eye(columns))))
+    latent = Latent(
+        cache.heads, pairs.int().numpy(), mix.numpy(), quantize(padded, expansion, damp(torch.eye(columns)))
+    )
     return latent, {"k": keys, "v": Projection(torch.block_diag(*downs), torch.block_diag(*ups))}
 
 

@@ -40,7 +40,9 @@ def read_corpus(source: Location, vocabulary: Vocabulary, max_positions: int, se
     suffix = path.suffix.lower()
     require(suffix not in _OTHER_FORMATS, f"{path}: {suffix} files are not supported; give plain text or chat JSONL")
     text, is_chat = read_text(path), suffix == ".jsonl"
-    pieces = _chats(text, path, vocabulary) if is_chat else [text[at : at + _PIECE] for at in range(0, len(text), _PIECE)]
+    pieces = (
+        _chats(text, path, vocabulary) if is_chat else [text[at : at + _PIECE] for at in range(0, len(text), _PIECE)]
+    )
     excess = len(text) / (_PIECE * _MAX_PIECES)
     if excess > 1:
         pieces = random.Random(seed).sample(pieces, max(1, round(len(pieces) / excess)))

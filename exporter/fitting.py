@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
-from exporter.knobs import X
 from torch import Tensor
 from torch.nn import functional
 
@@ -30,6 +29,8 @@ from exporter.sensitivity import Sensitivity
 from exporter.tables import quantize_tables, random_signs
 from quant.solvers.ldlq import damp
 from runtime_cpu.description import NORMED, READERS, Block, Decoder, Inlet, Linear
+
+_RIDGE = 1.0  # only the strong directions of the input are corrected; the weak ones would fit noise
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,9 @@ class _BlockFitter:
         """Choose the cache's projection. From here on, layers k and v are fitted to their projected outputs."""
         outputs = self.seen["attention"].outputs
         moments = {"k": gram(outputs[1], self.found["attention"]), "v": gram(outputs[2], self.found["attention"])}
-        self.latent, self.projections = project_cache(self.net.config, layout.cache, moments, self.found, layout.expansion)
+        self.latent, self.projections = project_cache(
+            self.net.config, layout.cache, moments, self.found, layout.expansion
+        )
         for place, (name, projection) in enumerate(self.projections.items(), 1):
             outputs[place] = functional.linear(outputs[place].float(), projection.down).to(self.net.dtype)
             self.found[name] = projection.up.T @ self.found[name] @ projection.up
@@ -105,8 +108,14 @@ class _BlockFitter:
             floor = 1e-5 * moment.diagonal() + 1e-4 * moment.diagonal().median() + 1e-20  # for singular moments
             self.inlets[inlet] = Inlet(halves(torch.ones(len(moment))))
             for name, weight in self._weights(inlet).items():
-                rank, bias, unweighted = self.forms[name].rank, self.net.linears[name].bias, torch.eye(len(weight)).double()
-                matrices = as_floats(*factor(weight, moment + floor.diag(), unweighted, rank)[::-1] if rank else [weight])
+                rank, bias, unweighted = (
+                    self.forms[name].rank,
+                    self.net.linears[name].bias,
+                    torch.eye(len(weight)).double(),
+                )
+                matrices = as_floats(
+                    *factor(weight, moment + floor.diag(), unweighted, rank)[::-1] if rank else [weight]
+                )
                 self.linears[name] = Linear((matrices,), None if bias is None else halves(self._projected(name, bias)))
 
     def fit_stage(self, inlet: str, source: Tensor, residual: Tensor) -> list[Tensor]:
@@ -122,15 +131,15 @@ class _BlockFitter:
             return rotate(rows) if rotated else rows
 
         covariance = turn(turn(moments.covariance * gain * gain[:, None]).T)
-        ridge = torch.linalg.cholesky(damp(covariance, X("ridge", 0.5)))
+        ridge = torch.linalg.cholesky(damp(covariance, _RIDGE))
         gained, outputs = InletNet(self.inlets[inlet])(source), []
         for (name, weight), wanted in zip(weights.items(), seen.outputs, strict=True):
             if inlet not in NORMED:  # this layer adds to the residual, so it can also undo the error already there
-                wanted = torch.add(wanted, seen.residual - residual.flatten(0, 1), alpha=X("resid", 1.0)).to(x.dtype)
+                wanted = (seen.residual - residual.flatten(0, 1)).add_(wanted).to(x.dtype)
             missed = wanted - functional.linear(x, weight.to(x.dtype))
             missed -= average(missed, tokens).to(x.dtype)
             slope = turn(cross(missed, x, tokens) * gain)
-            weight = turn(weight / gain) + X("corr", 1.0) * torch.cholesky_solve(slope.T, ridge).T
+            weight = turn(weight / gain) + torch.cholesky_solve(slope.T, ridge).T
             linear = Linear((fit_matrices(weight, self.forms[name], covariance, self.found[name], self.generator),))
             output = LinearNet(linear, x.dtype, rotated)(gained)
             bias = average(wanted, tokens) - average(output.flatten(0, 1), tokens)

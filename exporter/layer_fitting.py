@@ -6,8 +6,8 @@ from torch.nn import functional
 
 from exporter.factoring import whitened_svd
 from exporter.layout import Form
-from exporter.network import rotate
 from exporter.moments import INPUT_DAMPING, OUTPUT_DAMPING
+from exporter.network import rotate
 from exporter.tables import random_signs
 from quant.formats import FLOAT16
 from quant.matrix import Matrix

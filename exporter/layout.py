@@ -60,7 +60,9 @@ class Layout:
 
     def matrix_bytes(self, config: Config) -> int:
         shapes = config.shapes(self.cache)
-        tables = sum(Form(band.format).bytes(band.rows, config.hidden) for band in (*self.embedding, *(self.head or ())))
+        tables = sum(
+            Form(band.format).bytes(band.rows, config.hidden) for band in (*self.embedding, *(self.head or ()))
+        )
         return tables + sum(form.bytes(*shapes[name]) for forms in self.blocks for name, form in forms.items())
 
     def in_floats(self) -> "Layout":

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-from exporter.knobs import X
 from torch import Tensor
 
 INPUT_DAMPING = OUTPUT_DAMPING = 0.1
@@ -38,7 +37,9 @@ def cross(y: Tensor, x: Tensor, weights: Tensor) -> Tensor:
 
 def average(x: Tensor, weights: Tensor) -> Tensor:
     """Σₜ wₜ xₜ, in float32."""
-    return torch.stack([w @ rows.float() for rows, w in zip(x.split(_CHUNK), weights.split(_CHUNK), strict=True)]).sum(0)
+    return torch.stack([w @ rows.float() for rows, w in zip(x.split(_CHUNK), weights.split(_CHUNK), strict=True)]).sum(
+        0
+    )
 
 
 def energies(x: Tensor) -> Tensor:
@@ -65,10 +66,11 @@ class Moments:
 
 
 def balance(powers: Tensor, demands: Tensor) -> Tensor:
-    """Gains s for which s ⊙ x and the columns of W / s are equally uneven, which is when rounding either hurts least.
+    """Gains s for which rounding both W / s and s ⊙ x hurts least.
 
-    `powers` are the input's mean squares and `demands` the columns' squared norms.
+    `demands` are the columns' squared norms, which LDLQ wants even. `powers` are the input's mean squares, which
+    int8 activations want even. The exponents are a measured compromise.
     """
     powers, demands = (v.double().clamp(min=1e-4 * v[v > 0].median().nan_to_num(1).item()) for v in (powers, demands))
-    logs = X("bd", 0.4) * demands.log() - X("bp", 0.1) * powers.log()
+    logs = 0.4 * demands.log() - 0.1 * powers.log()
     return (logs - logs.mean()).clamp(-5, 5).exp().half().float()

@@ -33,7 +33,7 @@ class Effort:
     """How much text the model writes when the user gives none."""
 
 
-EFFORTS = {"none": Effort(48, 0, 56), "standard": Effort(64, 200, 160), "max": Effort(128, 1000, 640)}
+EFFORTS = {"none": Effort(24, 0, 32), "standard": Effort(48, 200, 160), "max": Effort(96, 600, 480)}
 
 
 @dataclass(frozen=True)

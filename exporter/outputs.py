@@ -30,14 +30,18 @@ def check_free(paths: dict[str, Path], overwrite: bool) -> None:
         folder = _nearest_folder(path)
         require(folder.is_dir() and os.access(folder, os.W_OK), f"cannot write {path}: {folder} is no writable folder")
         if os.path.lexists(path):
-            require(TARGETS[name].replaces(path), f"{path} exists and is not an earlier {name} export; choose another -o")
+            require(
+                TARGETS[name].replaces(path), f"{path} exists and is not an earlier {name} export; choose another -o"
+            )
             require(overwrite, f"{path} exists; choose another -o, or pass --overwrite")
 
 
 def check_space(path: Path, needed: int, purpose: str) -> None:
     folder = _nearest_folder(path)
     free = shutil.disk_usage(folder).free
-    require(free >= needed, f"no space in {folder}: {purpose} takes {needed / 1e6:.1f} MB, and {free / 1e6:.1f} are free")
+    require(
+        free >= needed, f"no space in {folder}: {purpose} takes {needed / 1e6:.1f} MB, and {free / 1e6:.1f} are free"
+    )
 
 
 def set_aside(path: Path, label: str) -> Path:

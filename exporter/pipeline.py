@@ -24,8 +24,8 @@ from exporter.tables import predict_tables
 from exporter.verification import Judge, failure
 from runtime_cpu.description import Bundle, Decoder
 from runtime_cpu.files import put_in_place, scratch_beside
-from runtime_cpu.vocabulary import Vocabulary
 from runtime_cpu.validation import validate
+from runtime_cpu.vocabulary import Vocabulary
 from targets.registry import TARGETS
 
 _WORTH_ADVISING = 1.5

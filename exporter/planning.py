@@ -47,7 +47,9 @@ def cache_shape(config: Config, removed: float) -> CacheShape:
     if group * config.head_dim == TILE_ROWS:
         return config.full_cache  # as narrow as a cache gets
     most = 1 - TILE_ROWS / (group * config.head_dim)
-    require(width > 0, f"--kv-ratio {removed} leaves no cache; the most for this model is {math.floor(100 * most) / 100}")
+    require(
+        width > 0, f"--kv-ratio {removed} leaves no cache; the most for this model is {math.floor(100 * most) / 100}"
+    )
     return CacheShape(config.kv_heads // group, width)
 
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-from exporter.knobs import X
 from torch import Tensor
 
 from exporter.factoring import whitened_svd
@@ -29,11 +28,11 @@ class _Measured:
     rounding_whole: float
 
     def __call__(self, form: Form) -> float:
-        error = form.format.error / (1 - form.format.error)
+        error = form.format.error / (1 - form.format.error)  # feedback widens what a coarse grid must cover
         if form.rank is None:
             return error * self.rounding_whole
         last = min(form.rank, len(self.dropped)) - 1
-        return X("drop", 1.0) * self.dropped[last] + error * self.rounding_factors[last]
+        return self.dropped[last] + error * self.rounding_factors[last]
 
 
 def column_demands(weights: dict[str, Tensor], weightings: dict[str, Tensor]) -> Tensor:
@@ -51,7 +50,9 @@ def predict_linears(net: BlockNet, inlet: str, moments: Moments, weightings: dic
         per_output = typical_eigenvalue(outputs)
         factors = whitened_svd(weight, inputs, outputs)
         energies = factors.energies.double()
-        per_latent = ((energies + 1e-7 * energies[0] + 1e-30).log().cumsum(0) / torch.arange(1, len(energies) + 1) / 2).exp()
+        per_latent = (
+            (energies + 1e-7 * energies[0] + 1e-30).log().cumsum(0) / torch.arange(1, len(energies) + 1) / 2
+        ).exp()
         sizes = per_output * factors.up.square().sum(0) + per_input * factors.down.square().sum(1)
         models[name] = _Measured(
             (energies.sum() - energies.cumsum(0)).tolist(),

@@ -51,7 +51,9 @@ def write_windows(original: Decoder, vocabulary: Vocabulary, count: int, seed: i
     window_bytes = 2 * len(blocks) * length * config.kv_heads * config.head_dim * dtype.itemsize
     batches = torch.arange(count).chunk(-(-count * window_bytes // _CACHE_BYTES))
     generator = torch.Generator().manual_seed(seed)
-    for rows, position in track([(rows, at) for rows in batches for at in range(length - 1)], "Writing calibration text"):
+    for rows, position in track(
+        [(rows, at) for rows in batches for at in range(length - 1)], "Writing calibration text"
+    ):
         if position == 0:
             _empty_caches(blocks, len(rows), length)
         hidden = ends.embed(windows[rows, position, None])

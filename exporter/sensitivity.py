@@ -11,7 +11,6 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save
-from exporter.knobs import X
 from torch import Tensor
 
 from exporter.drawing import draw
@@ -123,6 +122,6 @@ def _token_weights(gradients: list[Tensor], windows: int) -> Tensor:
     total = torch.zeros(len(gradients[0]))
     for gradient in gradients:
         sizes = (energies(gradient) + 1e-30).view(windows, -1)
-        sizes = sizes ** X("own", 0.5) * sizes.mean(0) ** (1 - X("own", 0.5))
+        sizes = sizes.sqrt() * sizes.mean(0).sqrt()  # half each token's own and half its position's, for less noise
         total += sizes.flatten() / sizes.sum()
     return total / total.sum()

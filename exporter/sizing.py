@@ -59,7 +59,11 @@ class Planner:
         budget = layout.matrix_bytes(self.shape.config)
         free = plan_bytes(self.shape, replace(self.options, kv_ratio=0), budget, losses, rows_loss)
         chosen, best = (
-            sum(models[name](form) for models, forms in zip(losses, each.blocks, strict=True) for name, form in forms.items())
+            sum(
+                models[name](form)
+                for models, forms in zip(losses, each.blocks, strict=True)
+                for name, form in forms.items()
+            )
             for each in (layout, free)
         )
         return (chosen + _UNNOTICED) / (best + _UNNOTICED)

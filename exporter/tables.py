@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import torch
-from exporter.knobs import X
 from torch import Tensor
 
 from exporter.layout import Band, Layout, needs_rotation
@@ -14,6 +13,8 @@ from exporter.prediction import typical_eigenvalue
 from exporter.sensitivity import TableSensitivity
 from quant.solvers.ldlq import damp, quantize
 from runtime_cpu.description import Decoder, Inlet, Table
+
+_UNSEEN_SHARE = 0.25  # of the rows' weight is spread evenly, for the languages and subjects that calibration lacks
 
 
 def random_signs(count: int, generator: torch.Generator) -> Tensor:
@@ -32,11 +33,10 @@ def _balanced(decoder: Decoder, found: TableSensitivity) -> list[tuple[Tensor, T
 
 
 def predict_tables(decoder: Decoder, found: TableSensitivity) -> RowsLoss:
-    # Some of the weight is spread evenly, for the languages and subjects that calibration did not see.
-    shares = torch.full([decoder.config.table_rows], X("even", 0.25) / decoder.config.vocab)
-    shares[: len(found.shares)] += (1 - X("even", 0.25)) * found.shares
+    shares = torch.full([decoder.config.table_rows], _UNSEEN_SHARE / decoder.config.vocab)
+    shares[: len(found.shares)] += (1 - _UNSEEN_SHARE) * found.shares
     losses = [
-        X("emb", 1.0) * shares * torch.linalg.vector_norm(rows, dim=1).square() * typical_eigenvalue(hessian)
+        shares * torch.linalg.vector_norm(rows, dim=1).square() * typical_eigenvalue(hessian)
         for _, rows, hessian in _balanced(decoder, found)
     ]
     return lambda table, start, stop: losses[table][start:stop].sum().item()

@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import torch
-from exporter.knobs import X
 from torch import Tensor, nn
 from torch.nn import functional
 
 from exporter.network import (
-    BlockNet,
     EndsNet,
     LinearNet,
     MatrixNet,
@@ -23,9 +20,13 @@ from exporter.progress import track
 from quant.matrix import Matrix
 from runtime_cpu.description import Decoder
 
-WINDOWS_PER_STEP = 2
+WINDOWS_PER_STEP = 1
+_SURVEYED = 3
+_SCALE_RATE, _BIAS_RATE, _ADAPTER_RATE = 0.004, 0.008, 0.006
 _ROWS_OF_LOGITS = 256
 _ADAPTER_RANK = 16
+
+Rates = tuple[list[nn.Parameter], float]
 
 
 class Teacher:
@@ -73,11 +74,33 @@ def _backpropagate_kl(student: Student, teacher: Teacher) -> None:
     features.backward(detached.grad)
 
 
-def _train(student: Student, teacher: Teacher, rates: list[tuple[nn.Parameter, float]], steps: int, label: str) -> None:
-    parameters = [parameter.requires_grad_() for parameter, _ in rates]
-    groups = [{"params": [parameter], "lr": rate} for parameter, rate in rates]
-    optimizer = torch.optim.Adam(groups, betas=(X("b1", 0.8), 0.98), fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 8, 1) * (1 - step / steps))
+def _survey(student: Student, teacher: Teacher) -> tuple[float, list[Rates]]:
+    """The KL divergence now, and rates for scales, gains and biases. A bias's follows its layer's typical output."""
+    sizes: dict[nn.Module, float] = {}
+
+    def note(linear: nn.Module, _inputs: tuple, output: Tensor) -> None:
+        sizes[linear] = output.abs().float().median().item()
+
+    hooks, divergences = [linear.register_forward_hook(note) for linear in student.linears()], []
+    for ids, wanted in zip(teacher.windows[:_SURVEYED], teacher.features, strict=False):
+        ours = student.ends.logits(student(ids[None])[0]).float().log_softmax(-1)
+        theirs = teacher.ends.logits(wanted).float().log_softmax(-1)
+        divergences.append(functional.kl_div(ours, theirs, reduction="batchmean", log_target=True).item())
+    for hook in hooks:
+        hook.remove()
+    rates = [([module.change for module in student.modules() if isinstance(module, Multiplier)], _SCALE_RATE)]
+    rates += [([linear.bias], _BIAS_RATE * sizes[linear]) for linear in student.linears() if linear.bias is not None]
+    return max(sum(divergences) / len(divergences), 0), rates
+
+
+def _train(student: Student, teacher: Teacher, adapters: list[nn.Parameter], steps: int, label: str) -> None:
+    """Adam's own noise costs in proportion to the squared rate, so rates scale with the root of the loss to win."""
+    divergence, rates = _survey(student, teacher)
+    pace = min(divergence, 1) ** 0.5
+    groups = [{"params": members, "lr": rate * pace} for members, rate in (*rates, (adapters, _ADAPTER_RATE))]
+    parameters = list(student.requires_grad_().parameters())
+    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 10, 1) * (1 - step / steps))
     for _ in track(range(steps), label):
         _backpropagate_kl(student, teacher)
         if nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
@@ -87,25 +110,10 @@ def _train(student: Student, teacher: Teacher, rates: list[tuple[nn.Parameter, f
     student.requires_grad_(False)
 
 
-def _continuous_rates(student: Student, teacher: Teacher) -> list[tuple[nn.Parameter, float]]:
-    """Scales, gains and biases. A bias learns in proportion to its layer's typical output."""
-    rates = [(module.change, X("lr", 0.003)) for module in student.modules() if isinstance(module, Multiplier)]
-
-    def note(linear: nn.Module, _inputs: tuple, output: Tensor) -> None:
-        if isinstance(linear.bias, nn.Parameter):
-            rates.append((linear.bias, X("blr", 0.003) * output.abs().float().median().item()))
-
-    hooks = [linear.register_forward_hook(note) for linear in student.linears()]
-    student(teacher.windows[:1])
-    for hook in hooks:
-        hook.remove()
-    return rates
-
-
 def tune(decoder: Decoder, teacher: Teacher, steps: int) -> Decoder:
     """Train what stays continuous after quantizing."""
     student = Student(decoder)
-    _train(student, teacher, _continuous_rates(student, teacher), steps, "Tuning scales, biases and norms")
+    _train(student, teacher, [], steps, "Tuning scales, biases and norms")
     return student.describe()
 
 
@@ -133,11 +141,11 @@ def recover(decoder: Decoder, teacher: Teacher, steps: int) -> Decoder:
     student = Student(decoder)
     chains = [chain for linear in student.linears() for chain in linear.segments if len(chain) == 2]
     for place, name in ((1, "W_u"), (0, "W_v")):
-        rates = _continuous_rates(student, teacher)
+        adapters = []
         for chain in chains:
             chain[place] = adapted = _Adapted(chain[place], teacher.generator)
-            rates += [(adapted.up, X("alr", 0.01)), (adapted.down, X("alr", 0.01))]
-        _train(student, teacher, rates, math.ceil(steps / 2), f"Recovering {name}")
+            adapters += [adapted.up.requires_grad_(False), adapted.down.requires_grad_(False)]
+        _train(student, teacher, adapters, math.ceil(steps / 2), f"Recovering {name}")
         for chain in chains:
             chain[place] = chain[place].merged()
     return student.describe()

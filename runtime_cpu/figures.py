@@ -44,7 +44,13 @@ def describe(bundle: Bundle) -> dict[str, Any]:
 def with_sizes(described: dict[str, Any], file_bytes: int, kv_bytes_per_token: int, **more: Any) -> dict[str, Any]:
     """Bits per weight count every byte on disk, against the original's parameters."""
     bits = 8 * file_bytes / described["original_parameters"]
-    return {"file_bytes": file_bytes, "bits_per_weight": bits, "kv_bytes_per_token": kv_bytes_per_token, **more, **described}
+    return {
+        "file_bytes": file_bytes,
+        "bits_per_weight": bits,
+        "kv_bytes_per_token": kv_bytes_per_token,
+        **more,
+        **described,
+    }
 
 
 def gguf_figures(bundle: Bundle, file_bytes: int) -> dict[str, Any]:

@@ -79,7 +79,9 @@ class Forward:
                 first = head * config.kv_heads // config.heads * config.head_dim
                 expansions.append(Product(Source(values), latent.expansion.cut(first, first + config.head_dim), out))
             program.products(expansions)
-        program.linears(Source(attended, block.inlets["attended"]), [(block.linears["o"], self.hidden)], accumulate=True)
+        program.linears(
+            Source(attended, block.inlets["attended"]), [(block.linears["o"], self.hidden)], accumulate=True
+        )
 
     def _attention_record(self, block: Block, index: int, projected: NDArray, out: NDArray) -> int:
         config, program, cache = self._config, self.program, self._cache

@@ -45,6 +45,8 @@ def read_folder(folder: Path) -> tuple[dict[str, Any], Vocabulary]:
             template.read_text(encoding="utf-8") if template.exists() else None,
             dict(manifest["special_tokens"]),
         )
-        return figures(manifest, sum(file.stat().st_size for file in folder.iterdir() if file.name in FILES)), vocabulary
+        return figures(
+            manifest, sum(file.stat().st_size for file in folder.iterdir() if file.name in FILES)
+        ), vocabulary
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise InputError(f"cannot open {folder}: {error}") from error

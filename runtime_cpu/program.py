@@ -143,7 +143,9 @@ class Program:
                 }
                 for product, first, tiles in share
             ]
-            self._tasks.append((kind, self.records(PRODUCT, *entries), len(share), part, len(shares), entries[0]["codes"]))
+            self._tasks.append(
+                (kind, self.records(PRODUCT, *entries), len(share), part, len(shares), entries[0]["codes"])
+            )
 
     def _inputs(self, products: Sequence[Product]) -> dict[tuple[Source, bool], int]:
         """The record of each distinct input, which is a source as floats or as int8. Prepares them for a batch."""
@@ -161,7 +163,9 @@ class Program:
                 "normed": source.epsilon is not None,
                 "epsilon": source.epsilon or 0,
                 "gated": source.gated,
-                "hartley": address(odd_rotation(source.values.shape[1])) if source.inlet and source.inlet.rotated else 0,
+                "hartley": address(odd_rotation(source.values.shape[1]))
+                if source.inlet and source.inlet.rotated
+                else 0,
                 "floats": floats,
                 "rows": address(rows) + sum(sizes[:index]) * (self.tokens + SPARE_ROWS),
                 "row_stride": sizes[index],

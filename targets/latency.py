@@ -32,7 +32,9 @@ class Workload:
     repeats: int = 5
 
     def __post_init__(self) -> None:
-        require(min(self.prompt, self.generate, self.repeats) > 0, "--prompt, --generate and --repeats must be positive")
+        require(
+            min(self.prompt, self.generate, self.repeats) > 0, "--prompt, --generate and --repeats must be positive"
+        )
         require(self.depth >= 0, f"--depth must be 0 or more, not {self.depth}")
 
     @property
@@ -62,7 +64,9 @@ def measure_latency(model: Model, workload: Workload) -> dict[str, Any]:
         if depth:
             timed(0, depth)
         prefills = [timed(depth, depth + workload.prompt) for _ in range(workload.repeats + 1)][1:]
-        rounds = [[timed(at, at + 1) for at in range(depth, depth + workload.generate)] for _ in range(len(prefills) + 1)]
+        rounds = [
+            [timed(at, at + 1) for at in range(depth, depth + workload.generate)] for _ in range(len(prefills) + 1)
+        ]
     return {
         "engine": engine.name,
         "threads": engine.threads,

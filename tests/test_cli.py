@@ -11,7 +11,9 @@ import runtime_cpu
 
 
 def command(program, *arguments, **options):
-    return subprocess.run([Path(sys.executable).with_name(program), *arguments], capture_output=True, text=True, **options)
+    return subprocess.run(
+        [Path(sys.executable).with_name(program), *arguments], capture_output=True, text=True, **options
+    )
 
 
 def figures(*arguments):
@@ -42,7 +44,9 @@ def test_commands_take_either_target(two_bit, text_file, target):
     exported = two_bit["outputs"][target]
     path, model = exported["path"], runtime_cpu.load(exported["path"])
     assert figures("svdllm", "inspect", path).items() <= exported.items()
-    assert 1 < figures("svdllm", "eval", path, "--text", text_file, "--context", "64", "--windows", "4")["perplexity"] < 9
+    assert (
+        1 < figures("svdllm", "eval", path, "--text", text_file, "--context", "64", "--windows", "4")["perplexity"] < 9
+    )
     bench = figures("svdllm", "bench", path, "--prompt", "16", "--generate", "8", "--depth", "0", "--depth", "70")
     assert bench["verified"]
     assert min(bench[key] for key in ("prefill_tokens_per_second", "decode_tokens_per_second", "peak_rss_bytes")) > 0
@@ -55,7 +59,9 @@ def test_chat_remembers_its_turns_and_outlasts_the_context(gguf_path):
     model, messages, wanted = runtime_cpu.load(gguf_path), [], ""
     for line in ("the fox", "a robot"):
         messages.append({"role": "user", "content": line})
-        messages.append({"role": "assistant", "content": "".join(model.chat(messages, max_new_tokens=9, temperature=0))})
+        messages.append(
+            {"role": "assistant", "content": "".join(model.chat(messages, max_new_tokens=9, temperature=0))}
+        )
         wanted += messages[-1]["content"] + "\n"
     chat = command("svdllm", "run", gguf_path, "-n", "9", "--temperature", "0", input="the fox\n\n" + "a robot\n" * 12)
     assert chat.returncode == 0
@@ -65,7 +71,8 @@ def test_chat_remembers_its_turns_and_outlasts_the_context(gguf_path):
 
 def test_bench_times_a_shape(checkpoint):
     small, large = (
-        figures("svdllm", "bench", "--shape", checkpoint / "config.json", "--bits", bits, "--prompt", "8") for bits in "28"
+        figures("svdllm", "bench", "--shape", checkpoint / "config.json", "--bits", bits, "--prompt", "8")
+        for bits in "28"
     )
     assert small["verified"]
     assert small["file_bytes"] < large["file_bytes"]

@@ -23,9 +23,22 @@ ARCHITECTURES = {
     "untied, sharded": {"tie_word_embeddings": False, "shard_size": "200KB"},
     "biases": {"attention_bias": True, "mlp_bias": True},
     "one KV head": {"num_key_value_heads": 1},
-    "odd widths": {"hidden_size": 60, "intermediate_size": 100, "head_dim": 20, "num_attention_heads": 3, "num_key_value_heads": 3},
+    "odd widths": {
+        "hidden_size": 60,
+        "intermediate_size": 100,
+        "head_dim": 20,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 3,
+    },
     "llama3 scaling": {"rope_parameters": {**LLAMA3, "original_max_position_embeddings": 32}},
-    "yarn": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 1e4}},
+    "yarn": {
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 32,
+            "rope_theta": 1e4,
+        }
+    },
 }
 
 
@@ -43,7 +56,9 @@ def test_export_matches_transformers(export, architecture, tmp_path):
         assert output["tied_embedding"] == (architecture != "untied, sharded")
     assert logit_error(runtime_cpu.load(export(model, bits=8, ratio=0)["path"]).logits(ids), wanted) < 0.15
     path = export(model, bits=4, max_kl=np.inf)["path"]
-    assert logit_error(runtime_cpu.load(path).logits(ids), tiny.pytorch_logits(read_gguf(Path(path)).decoder, ids)) < 0.06
+    assert (
+        logit_error(runtime_cpu.load(path).logits(ids), tiny.pytorch_logits(read_gguf(Path(path)).decoder, ids)) < 0.06
+    )
 
 
 def test_the_old_layout_of_rope_settings_gives_the_same_logits(export, tmp_path):

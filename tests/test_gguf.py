@@ -33,8 +33,15 @@ def test_a_bundle_comes_back_whole_and_mapped(written):
 
 
 def test_gguf_dump_reads_it(gguf_path):
-    dump = subprocess.run([Path(sys.executable).with_name("gguf-dump"), gguf_path], capture_output=True, text=True, check=True)
-    for expected in ("general.architecture = 'svdllm'", "svdllm.format_version = 1", "blk.1.down.0.1.e8p", "chat_template"):
+    dump = subprocess.run(
+        [Path(sys.executable).with_name("gguf-dump"), gguf_path], capture_output=True, text=True, check=True
+    )
+    for expected in (
+        "general.architecture = 'svdllm'",
+        "svdllm.format_version = 1",
+        "blk.1.down.0.1.e8p",
+        "chat_template",
+    ):
         assert expected in dump.stdout
     assert max(len(tensor.name) for tensor in GGUFReader(gguf_path).tensors) < 64
 
@@ -45,7 +52,11 @@ def test_a_foreign_file_is_refused_by_name(tmp_path):
     writer.write_kv_data_to_file()
     writer.close()
     (tmp_path / "empty").touch()
-    for name, message in (("llama.gguf", "architecture is 'llama'"), ("empty", "not a GGUF"), ("missing", "No such file")):
+    for name, message in (
+        ("llama.gguf", "architecture is 'llama'"),
+        ("empty", "not a GGUF"),
+        ("missing", "No such file"),
+    ):
         with pytest.raises(InputError, match=message):
             runtime_cpu.load(tmp_path / name)
 
@@ -58,10 +69,14 @@ def test_a_later_format_version_is_refused(tmp_path, monkeypatch):
         runtime_cpu.load(tmp_path / "model")
 
 
-@pytest.mark.parametrize("change", [{"hidden": 128}, {"vocab": 999}, {"heads": 16}, {"kv_heads": 0}, {"intermediate": 32}])
+@pytest.mark.parametrize(
+    "change", [{"hidden": 128}, {"vocab": 999}, {"heads": 16}, {"kv_heads": 0}, {"intermediate": 32}]
+)
 def test_shapes_that_contradict_the_config_are_refused(tmp_path, change):
     bundle = tiny.random_bundle()
-    gguf.write(replace(bundle, decoder=replace(bundle.decoder, config=replace(tiny.CONFIG, **change))), tmp_path / "model")
+    gguf.write(
+        replace(bundle, decoder=replace(bundle.decoder, config=replace(tiny.CONFIG, **change))), tmp_path / "model"
+    )
     with pytest.raises(InputError, match="cannot open"):
         runtime_cpu.load(tmp_path / "model")
 

@@ -38,7 +38,9 @@ def exact_bytes(rng, tokens, columns):
 
 @every_isa
 @pytest.mark.parametrize("name", FORMATS)
-@given(tiles=st.integers(1, 9), steps=st.integers(1, 7), tokens=st.sampled_from([1, 2, 6, 13]), seed=st.integers(0, 999))
+@given(
+    tiles=st.integers(1, 9), steps=st.integers(1, 7), tokens=st.sampled_from([1, 2, 6, 13]), seed=st.integers(0, 999)
+)
 def test_product_matches_the_numpy_decoder(isa, name, tiles, steps, tokens, seed):
     rng = np.random.default_rng(seed)
     matrix = random_matrices(seed)(FORMATS[name], 16 * tiles, 32 * steps)
@@ -98,7 +100,9 @@ def test_model_matches_pytorch_and_decoding_matches_prefill(isa, model):
     decoder, ids = MODELS[model]().decoder, tiny.token_ids(210)
     engine = KernelEngine(decoder, 2, 256, isa)
     together = engine.feed(ids, 0, len(ids))
-    assert logit_error(together, tiny.pytorch_logits(decoder, ids)) < (1e-5 if model in ("f16", "one cache head") else 0.07)
+    assert logit_error(together, tiny.pytorch_logits(decoder, ids)) < (
+        1e-5 if model in ("f16", "one cache head") else 0.07
+    )
     assert np.array_equal(np.concatenate([engine.feed([token], at, 1) for at, token in enumerate(ids)]), together)
     assert np.array_equal(engine.feed(ids[70:], 70, 3), together[-3:])
 

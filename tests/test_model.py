@@ -51,12 +51,21 @@ def test_interleaved_generations_do_not_disturb_each_other(model):
     assert [list(each) for each in zip(*zip(*(sample(model, p) for p in prompts), strict=True), strict=True)] == alone
     other = open_bundle(tiny.random_bundle())
     with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(lambda job: list(sample(*job)), [(m, p) for m in (model, other) for p in prompts])) == alone * 2
+        assert (
+            list(pool.map(lambda job: list(sample(*job)), [(m, p) for m in (model, other) for p in prompts]))
+            == alone * 2
+        )
 
 
 @pytest.mark.parametrize(
     ("ids", "message"),
-    [([345], "345 is out of range"), ([-1], "out of range"), ([], "empty"), ([1] * 101, "holds 100"), ([0.5], "integers")],
+    [
+        ([345], "345 is out of range"),
+        ([-1], "out of range"),
+        ([], "empty"),
+        ([1] * 101, "holds 100"),
+        ([0.5], "integers"),
+    ],
 )
 def test_bad_prompts(model, ids, message):
     for call in (model.logits, model.generate):

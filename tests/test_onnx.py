@@ -35,10 +35,14 @@ def test_cached_decoding_matches_prefill_past_2048_tokens(name, tolerance, tmp_p
     engine, ids = runtime_cpu.load(tmp_path / "model").engine, tiny.token_ids(2100)
     together = engine.feed(ids, 0, 600)[-70:]
     engine.feed(ids[:2030], 0, 1)
-    assert logit_error(np.concatenate([engine.feed([ids[at]], at, 1) for at in range(2030, 2100)]), together) < tolerance
+    assert (
+        logit_error(np.concatenate([engine.feed([ids[at]], at, 1) for at in range(2030, 2100)]), together) < tolerance
+    )
 
 
-@pytest.mark.parametrize("options", [{"bits": bits} for bits in (2, 3, 4, 8, 16)] + [{"bits": 2, "codebook": "int"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"bits": bits} for bits in (2, 3, 4, 8, 16)] + [{"bits": 2, "codebook": "int"}], ids=str
+)
 def test_perplexity_matches_the_gguf(export, options):
     models = [runtime_cpu.load(each["path"]) for each in export(target=["gguf", "onnx"], **options)["outputs"]]
     ours, theirs = (perplexity(model, text_windows(model, tiny.text(300, seed=5), 128, 8)) for model in models)
@@ -119,5 +123,9 @@ def test_damaged_folder_is_refused(onnx_path, tmp_path, name):
 
 def test_genai_example_replies(onnx_path):
     example = Path(__file__).parent.parent / "examples/genai_chat.py"
-    reply = subprocess.run([sys.executable, example, onnx_path, "the quick"], capture_output=True, text=True, check=True)
-    assert reply.stdout.startswith("".join(runtime_cpu.load(onnx_path).reply("the quick", max_new_tokens=5, temperature=0)))
+    reply = subprocess.run(
+        [sys.executable, example, onnx_path, "the quick"], capture_output=True, text=True, check=True
+    )
+    assert reply.stdout.startswith(
+        "".join(runtime_cpu.load(onnx_path).reply("the quick", max_new_tokens=5, temperature=0))
+    )

@@ -39,7 +39,9 @@ def tokenizer():
     made = Tokenizer(models.BPE())
     made.pre_tokenizer, made.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=340, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=340, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
+    )
     made.train_from_iterator([text(300)], trainer)
     made.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return made
@@ -86,17 +88,23 @@ def random_bundle(name="e8p", rank=64, cache=CacheShape(2, 16), tied=True, bands
     decoder = stand_in(CONFIG, layout, random_matrices(0))
 
     def vary(inlet):
-        return Inlet((rng.uniform(0.5, 1.5, len(inlet.gain)) * rng.choice([-1, 1], len(inlet.gain))).astype("f2"), inlet.rotated)
+        return Inlet(
+            (rng.uniform(0.5, 1.5, len(inlet.gain)) * rng.choice([-1, 1], len(inlet.gain))).astype("f2"), inlet.rotated
+        )
 
     blocks = []
     for block in decoder.blocks:
-        linears = {key: replace(old, bias=rng.normal(0, 0.1, len(old.bias)).astype("f2")) for key, old in block.linears.items()}
+        linears = {
+            key: replace(old, bias=rng.normal(0, 0.1, len(old.bias)).astype("f2")) for key, old in block.linears.items()
+        }
         latent = block.latent and replace(
             block.latent,
             pairs=rng.integers(8, size=cache.width // 2, dtype=np.int32),
             mix=rng.standard_normal(block.latent.mix.shape, np.float32),
         )
-        blocks.append(replace(block, inlets={k: vary(v) for k, v in block.inlets.items()}, linears=linears, latent=latent))
+        blocks.append(
+            replace(block, inlets={k: vary(v) for k, v in block.inlets.items()}, linears=linears, latent=latent)
+        )
     decoder = replace(decoder, blocks=blocks, outlet=vary(decoder.outlet), final=vary(decoder.final))
     vocabulary = Vocabulary(tokenizer().to_str(), (1, 2), TEMPLATE, {"bos_token": "<s>", "eos_token": "</s>"})
     return Bundle("random", decoder, vocabulary, 10**5)

@@ -45,11 +45,16 @@ def _rows(figures: dict[str, Any]) -> Rows:
     for run in figures["runs"]:
         yield "Engine", f"{run['engine']}, {run['threads']} threads, {run['depth']} tokens deep"
         yield speed_row(run)
-        first, usual, slow = (1000 * run[key] for key in ("first_token_seconds", "token_seconds_median", "token_seconds_p95"))
+        first, usual, slow = (
+            1000 * run[key] for key in ("first_token_seconds", "token_seconds_median", "token_seconds_p95")
+        )
         yield "Latency", f"first token {first:.1f} ms; then median {usual:.2f} ms, 95th percentile {slow:.2f} ms"
         if "bandwidth_share" in run:
             rate = run["memory_bytes_per_second"] / 1e9
-            yield "Bandwidth", f"{run['bandwidth_share']:.0%} of the {rate:.1f} GB/s measured (caches can lift it past 100%)"
+            yield (
+                "Bandwidth",
+                f"{run['bandwidth_share']:.0%} of the {rate:.1f} GB/s measured (caches can lift it past 100%)",
+            )
         yield "", ""
     yield "Size", megabytes(figures["file_bytes"])
     yield "Peak RAM", megabytes(figures["peak_rss_bytes"])

@@ -60,7 +60,9 @@ def command(
 
 def _prepare_process() -> None:
     signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))  # so that scratch files are removed
-    if platform.libc_ver()[0] == "glibc":  # reuse large freed tensors: faulting in fresh pages costs a fifth of the time
+    if (
+        platform.libc_ver()[0] == "glibc"
+    ):  # reuse large freed tensors: faulting in fresh pages costs a fifth of the time
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 

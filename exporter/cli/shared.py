@@ -11,7 +11,9 @@ from typer import Argument, Option
 File = Annotated[Path, Argument(help="An exported GGUF file or ONNX folder.", show_default=False)]
 Threads = Annotated[int | None, Option(help="Default: the fast cores. Never more than there are processors.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
-Bits = Annotated[int | None, Option(help="Bits per stored weight: 2 (QuIP#'s E8P), 3, 4, 8 or 16. 4 with --ratio alone.")]
+Bits = Annotated[
+    int | None, Option(help="Bits per stored weight: 2 (QuIP#'s E8P), 3, 4, 8 or 16. 4 with --ratio alone.")
+]
 Ratio = Annotated[
     float | None, Option(help="Share of the linear layers' parameters REMOVED by factoring. 0.2 with --bits alone.")
 ]

@@ -59,7 +59,9 @@ def _product(read: Callable) -> Callable[..., None]:
         for v in range(0, vectors, width):
             for t in range(0, rows, height):
                 index = (smaller(height, rows - t) - 1) * MAX_VECTORS + smaller(width, vectors - v) - 1
-                run_block(index, a + t * a_row, b + v * b_vector, out + (t * out_row + v * LANES), depth, strides, ahead)
+                run_block(
+                    index, a + t * a_row, b + v * b_vector, out + (t * out_row + v * LANES), depth, strides, ahead
+                )
 
     return product
 

@@ -53,7 +53,9 @@ def _finish(product: Record, tile: int, token: int, sums: Vec, scale: Vec) -> No
 def _finish_levels(product: Record, tile: int, token: int, sums: Ptr, row: int) -> None:
     """`row` is the token's prepared input, whose header holds half its step and the sum of its int8 values."""
     centred = load(sums) * 2 - product.twice_zero * pointer(row, np.int32)[1]
-    _finish(product, tile, token, convert(centred, np.float32), load_scales(product, tile) * pointer(row, np.float32)[0])
+    _finish(
+        product, tile, token, convert(centred, np.float32), load_scales(product, tile) * pointer(row, np.float32)[0]
+    )
 
 
 def _one_token(bits: int, unpack: Callable, dots: SmallDot) -> Callable[..., None]:

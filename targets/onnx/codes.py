@@ -60,7 +60,9 @@ class Codes:
         digits = [digit if rows is None else graph("Gather", digit, rows) for digit in self._digits]
         if self._ready:
             return digits[0]
-        parts = [graph("Gather", self._table(place), graph.cast(digit, DataType.INT32)) for place, digit in enumerate(digits)]
+        parts = [
+            graph("Gather", self._table(place), graph.cast(digit, DataType.INT32)) for place, digit in enumerate(digits)
+        ]
         return reduce(lambda a, b: graph("BitwiseOr", a, b), parts)
 
     def _table(self, place: int) -> Value:

@@ -86,7 +86,10 @@ class _Builder:
         queries = graph("RotaryEmbedding", queries, *turns, interleaved=1, num_heads=config.heads)
         keys = graph("RotaryEmbedding", keys, *turns, interleaved=1, num_heads=cache.heads)
         kinds = "key", "value"
-        past = [graph.input(PAST % (index, kind), DataType.FLOAT, ["batch", cache.heads, "past", cache.width]) for kind in kinds]
+        past = [
+            graph.input(PAST % (index, kind), DataType.FLOAT, ["batch", cache.heads, "past", cache.width])
+            for kind in kinds
+        ]
         attended, *present = graph.many(
             3,
             "GroupQueryAttention",

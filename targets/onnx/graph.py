@@ -61,7 +61,9 @@ class Graph:
         """A tensor in the external data file."""
         kind = np.dtype(dtype)
         length, element = math.prod(shape) * kind.itemsize, ir.DataType.from_numpy(kind)
-        tensor = ir.ExternalTensor(DATA_FILE, self.data_bytes, length, element, shape=ir.Shape(shape), name=self._name())
+        tensor = ir.ExternalTensor(
+            DATA_FILE, self.data_bytes, length, element, shape=ir.Shape(shape), name=self._name()
+        )
         self.stored.append(Stored(self.data_bytes, lambda: np.ascontiguousarray(compute(), kind).reshape(shape)))
         self.data_bytes += round_up(length, ALIGNMENT)
         return self._initializer(tensor)

@@ -23,7 +23,7 @@ from runtime_cpu.description import Linear
 from targets.onnx.codes import Container, stored_codes, stored_halves, stored_scales
 from targets.onnx.graph import Graph, Value
 
-BLOCK = int(__import__("os").environ.get("BLK", 128))
+BLOCK = 64
 _WEIGHT = -2  # fits every container
 _SUM_BITS = 8  # how precisely extra rows of a first factor give the latent's sum
 
@@ -119,7 +119,16 @@ def _packed_product(graph: Graph, x: Activation, bits: int, stack: Sequence[_Row
     graph.loaded_bytes += rows * (padded * bits // 8 + 8 * padded // BLOCK)  # each block gets a scale and a sum
     optional = [None, None, bias] if bias else []
     return graph(
-        "MatMulNBits", x.value, codes, scales, *optional, K=columns, N=rows, bits=bits, block_size=BLOCK, accuracy_level=4
+        "MatMulNBits",
+        x.value,
+        codes,
+        scales,
+        *optional,
+        K=columns,
+        N=rows,
+        bits=bits,
+        block_size=BLOCK,
+        accuracy_level=4,
     )
 
 
@@ -134,7 +143,9 @@ def _product(graph: Graph, x: Activation, matrix: Matrix, bias: Value | None, ga
     if container:
         rows = _rows(graph, matrix)
         return _packed_product(graph, x, container.bits, [_Rows(rows.codes, gained(rows.scales), rows.count)], bias)
-    weights = graph("Mul", graph.cast(stored_halves(graph, matrix), DataType.FLOAT), gained(stored_scales(graph, matrix)))
+    weights = graph(
+        "Mul", graph.cast(stored_halves(graph, matrix), DataType.FLOAT), gained(stored_scales(graph, matrix))
+    )
     graph.loaded_bytes += 4 * matrix.rows * matrix.columns
     result = graph("MatMul", x.value, graph("Transpose", weights))
     return graph("Add", result, bias) if bias else result
@@ -157,7 +168,9 @@ def _latents(source: Source, pairs: Sequence[tuple[Matrix, ...]]) -> dict[int, A
         ]
         stacked = _packed_product(graph, x, container.bits, [rows for stack in stacks for rows in stack], None)
         widths = [sum(rows.count for rows in stack) for stack in stacks]
-        for (first, _), value, width, weight in zip(members, graph.split(stacked, widths), widths, weights, strict=True):
+        for (first, _), value, width, weight in zip(
+            members, graph.split(stacked, widths), widths, weights, strict=True
+        ):
             latents[id(first)] = Activation(value, first.rows, width - first.rows, weight)
     return latents
 
