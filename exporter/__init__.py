@@ -1,5 +1,6 @@
 """From a Hugging Face model to a compressed one."""
 
+import os
 from typing import Any
 
 from exporter.options import DEFAULT_MODEL, Location, Options
@@ -18,6 +19,7 @@ class GateError(RuntimeError):
 def export(model: Location = DEFAULT_MODEL, **options: Any) -> dict[str, Any]:
     """Compress a model and write it. Takes the options of `svdllm-export` and returns its `--json` summary."""
     checked = Options(model, **options)
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from exporter.pipeline import run  # PyTorch takes seconds to import, and only exporting needs it
 
     return run(checked)

@@ -2,13 +2,14 @@
 
 import json
 import random
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from exporter.options import Location
+from exporter.options import EFFORTS, Location
 from exporter.text import read_text
 from runtime_cpu.errors import InputError, require
 from runtime_cpu.vocabulary import Vocabulary
@@ -17,6 +18,7 @@ WINDOW = 512
 HELD_OUT_WINDOWS = 8
 MIN_TOKENS = 128
 _PIECE, _MAX_PIECES = 8192, 1024  # characters; a larger file is sampled
+_CHAT_EVERY, _MOST_USED = 8, max(effort.steps for effort in EFFORTS.values())
 _OTHER_FORMATS = (".json", ".csv", ".tsv", ".parquet", ".arrow")
 
 
@@ -29,10 +31,9 @@ class Corpus:
 
 
 def split(windows: Tensor, seed: int) -> Corpus:
-    """Hold out the end, since windows from the middle would share documents with their neighbours."""
     held_out = min(HELD_OUT_WINDOWS, max(1, len(windows) // 4))
-    order = torch.randperm(len(windows) - held_out, generator=torch.Generator().manual_seed(seed))
-    return Corpus(windows[order], windows[-held_out:])
+    shuffled = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(seed))]
+    return Corpus(shuffled[held_out:], shuffled[:held_out])
 
 
 def read_corpus(source: Location, vocabulary: Vocabulary, max_positions: int, seed: int) -> Corpus:
@@ -52,7 +53,25 @@ def read_corpus(source: Location, vocabulary: Vocabulary, max_positions: int, se
     length = min(WINDOW, max_positions, len(ids) // 4)
     windows = ids[: len(ids) // length * length].view(-1, length)
     windows[:, : len(vocabulary.prefix)] = torch.tensor(vocabulary.prefix)
-    return split(windows, seed)
+    corpus = split(windows, seed)
+    if vocabulary.chat_template and not is_chat:
+        for window in corpus.training[_CHAT_EVERY // 2 : _MOST_USED : _CHAT_EVERY]:
+            window.copy_(torch.tensor(_as_chats(window.tolist(), vocabulary)))
+    return corpus
+
+
+def _as_chats(window: list[int], vocabulary: Vocabulary) -> list[int]:
+    """Plain text recast as short exchanges. Without any, a chat model would be fitted blind to its own template."""
+    sentences = re.findall(r".+?(?:[.!?]\s|[。！？\n]|$)", vocabulary.tokenizer.decode(window), re.DOTALL)
+    exchanges = [
+        [
+            {"role": "user", "content": sentences[at].strip()},
+            {"role": "assistant", "content": "".join(sentences[at + 1 : at + 4]).strip()},
+        ]
+        for at in range(0, len(sentences), 4)
+    ]
+    ids = [token for exchange in exchanges for token in vocabulary.encode_chat(exchange, reply=False)]
+    return (ids + window)[: len(window)]
 
 
 def _chats(text: str, path: Path, vocabulary: Vocabulary) -> list[str]:

@@ -2,13 +2,15 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 from safetensors import safe_open
 from torch import Tensor
 
@@ -29,7 +31,7 @@ def _reading(what: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        raise InputError(f"cannot read {what}: {' '.join(str(error).split())[:300]}") from error
+        raise InputError(f"cannot read {what}: {str(error)[:300]}") from error
 
 
 def _json(path: Path) -> dict[str, Any]:
@@ -68,7 +70,8 @@ class Checkpoint:
             return Path(self._model).expanduser()
         hub_id = not self._model.startswith((".", "/", "~")) and not Path(self._model).exists()
         require(hub_id, f"the model {self._model} is not a folder")
-        with _reading(f"{self._model}, which is no folder here, from the Hugging Face hub"):
+        quiet = nullcontext() if patterns is _WEIGHT_FILES and sys.stderr.isatty() else disable_progress_bars()
+        with _reading(f"{self._model}, which is no folder here, from the Hugging Face hub"), quiet:
             return Path(snapshot_download(self._model, allow_patterns=patterns))
 
     def vocabulary(self) -> Vocabulary:

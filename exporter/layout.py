@@ -93,7 +93,8 @@ def random_matrices(seed: int) -> MatrixMaker:
             return Matrix.from_floats(random.standard_normal((rows, columns), np.float32) / columns**0.5)
         shape = _codes_shape(number_format, rows, columns)
         codes = random.bit_generator.random_raw(np.prod(shape) // 8).view(np.uint8).reshape(shape)
-        scales = random.uniform(0.5, 1, rows) * number_format.step / columns**0.5
+        spread = Matrix(number_format, codes[:1], np.ones(TILE_ROWS)).dense().std()
+        scales = random.uniform(0.5, 1, rows) / (spread * columns**0.5)
         return Matrix(number_format, codes, scales.astype(bfloat16))
 
     return make

@@ -33,7 +33,7 @@ class Effort:
     """How much text the model writes when the user gives none."""
 
 
-EFFORTS = {"none": Effort(24, 0, 32), "standard": Effort(48, 200, 160), "max": Effort(96, 600, 480)}
+EFFORTS = {"none": Effort(24, 0, 32), "standard": Effort(40, 160, 160), "max": Effort(64, 400, 400)}
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from exporter.tables import predict_tables
 from exporter.verification import Judge, failure
 from runtime_cpu.description import Bundle, Decoder
 from runtime_cpu.files import put_in_place, scratch_beside
+from runtime_cpu.native import kernels
 from runtime_cpu.validation import validate
 from runtime_cpu.vocabulary import Vocabulary
 from targets.registry import TARGETS
@@ -49,6 +50,8 @@ def run(options: Options) -> dict[str, Any]:
     check_free(paths, options.overwrite)
     check_space(next(iter(paths.values())), sum(entry["file_bytes"] for entry in predicted.values()), "the output")
 
+    if "gguf" in paths:
+        kernels()  # the final check needs them, so a failure to compile them should come first
     original = read_original(checkpoint, config)
     planner = Planner(Shape(config, len(original.blocks), original.head is None), options, bundle)
     unchanged = draft.unchanged(config) and not options.planned

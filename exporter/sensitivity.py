@@ -20,6 +20,8 @@ from exporter.prediction import LossModel, predict_linears
 from exporter.progress import track
 from runtime_cpu.description import READERS, Decoder
 
+_USUAL_SIZES = 4  # times the median
+
 
 @dataclass(frozen=True)
 class TableSensitivity:
@@ -65,8 +67,8 @@ def measure(decoder: Decoder, windows: Tensor, folder: Path, seed: int) -> Sensi
         gradient, inputs, gradients = _backward(net, load_file(path)["hidden"], gradient)
         found, block_losses = {}, {}
         for inlet, names in READERS.items():
-            found[inlet] = weights = _token_weights([gradients[name] for name in names], len(windows))
             sizes = energies(inputs[inlet])
+            found[inlet] = weights = _token_weights([gradients[name] for name in names], sizes, len(windows))
             found |= {name: _weighting(gradients[name], sizes / (weights @ sizes + 1e-30)) for name in names}
             block_losses |= predict_linears(net, inlet, Moments.of(inputs[inlet], weights), found)
         path.write_bytes(save(found))
@@ -116,12 +118,15 @@ def _weighting(gradient: Tensor, input_sizes: Tensor) -> Tensor:
     return gram(gradient, weights * ((input_sizes @ sizes) / (len(sizes) * weights @ sizes + 1e-30)))
 
 
-def _token_weights(gradients: list[Tensor], windows: int) -> Tensor:
-    """Weigh tokens by their squared gradient. This is what tames the first token, whose activations are huge but
-    matter only relative to their size."""
-    total = torch.zeros(len(gradients[0]))
+def _token_weights(gradients: list[Tensor], input_sizes: Tensor, windows: int) -> Tensor:
+    """Half by squared gradient, and half evenly, since a confident prediction has no gradient but can still break.
+
+    Both halves tame the few tokens whose activations are huge, and matter only relative to their size.
+    """
+    even = (_USUAL_SIZES * input_sizes.median() / input_sizes).nan_to_num(1).clamp(1e-12, 1)
+    total = len(gradients) * even / even.sum()
     for gradient in gradients:
         sizes = (energies(gradient) + 1e-30).view(windows, -1)
-        sizes = sizes.sqrt() * sizes.mean(0).sqrt()  # half each token's own and half its position's, for less noise
+        sizes = sizes.sqrt() * sizes.mean(0).sqrt()  # blended with its position's, for less noise
         total += sizes.flatten() / sizes.sum()
     return total / total.sum()

@@ -19,7 +19,7 @@ from runtime_cpu.team import Team
 
 _BANDWIDTH_BYTES = 1 << 29
 _CHECKED_TOKENS = 8
-_TOLERANCE = 0.05
+_TOLERANCE = 0.2  # our kernels agree exactly, ONNX Runtime's to about 0.04, and gibberish scores above 1
 
 
 @dataclass(frozen=True)

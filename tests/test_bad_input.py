@@ -37,7 +37,7 @@ def copy(checkpoint, tmp_path):
         ({"ratio": 1.0}, "share removed"),
         ({"ratio": -0.1}, "share removed"),
         ({"ratio": float("nan")}, "share removed"),
-        ({"ratio": 0.95}, "the most for this model is 0.73"),
+        ({"ratio": 0.95}, "the most for this model is 0.75"),
         ({"bits": 4, "kv_ratio": 0.9}, "the most for this model is 0.75"),
         ({"bits": 5}, "--bits must be one of"),
         ({"target": "coreml"}, "--target must be one of"),

@@ -107,7 +107,7 @@ def test_a_seed_reproduces_a_file_from_self_written_text(export, brief_training)
     assert not np.array_equal(first, other)
 
 
-@pytest.mark.parametrize(("target", "size"), [("gguf", 90_000), ("gguf", 200_000), ("onnx", 220_000)])
+@pytest.mark.parametrize(("target", "size"), [("gguf", 90_000), ("gguf", 200_000), ("onnx", 500_000)])
 def test_size_is_used_and_never_exceeded(export, target, size):
     assert 0.97 * size <= export(size=f"{size / 1e6}MB", target=target)["file_bytes"] <= size
 

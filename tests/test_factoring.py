@@ -23,17 +23,17 @@ def test_truncation_loss_is_the_sum_of_the_dropped_squared_singular_values(shape
     torch.manual_seed(0)
     weight, x = torch.randn(shape).double(), correlated(shape[1], 500)
     factors = whitened_svd(weight, x @ x.T, torch.eye(shape[0]).double(), rank)
-    dropped = torch.linalg.svdvals(weight @ torch.linalg.cholesky(x @ x.T))[rank:].square().sum()
-    assert (weight @ x - factors.up @ factors.down @ x).square().sum() == pytest.approx(dropped, rel=1e-6)
-    assert factors.energies[rank:].sum() == pytest.approx(dropped, rel=1e-6)
+    dropped = torch.linalg.svdvals(weight @ torch.linalg.cholesky(x @ x.T))[rank:].square().sum().item()
+    assert (weight @ x - factors.up @ factors.down @ x).square().sum().item() == pytest.approx(dropped, rel=1e-6)
+    assert factors.energies[rank:].sum().item() == pytest.approx(dropped, rel=1e-6)
 
 
 def test_weighted_truncation_is_optimal_in_the_weighted_norm():
     torch.manual_seed(0)
     weight, x, g = torch.randn(48, 32).double(), correlated(32, 200), correlated(48, 200)
     factors = whitened_svd(weight, x @ x.T, g @ g.T, 10)
-    best = torch.linalg.svdvals(g.T @ weight @ x)[10:].square().sum()  # Eckart and Young
-    assert (g.T @ (weight - factors.up @ factors.down) @ x).square().sum() == pytest.approx(best, rel=1e-6)
+    best = torch.linalg.svdvals(g.T @ weight @ x)[10:].square().sum().item()  # Eckart and Young
+    assert (g.T @ (weight - factors.up @ factors.down) @ x).square().sum().item() == pytest.approx(best, rel=1e-6)
 
 
 @pytest.mark.parametrize(("name", "most"), [("f16", 1e-4), ("int4", 0.02), ("e8p", 0.15)])

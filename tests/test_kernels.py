@@ -101,7 +101,7 @@ def test_model_matches_pytorch_and_decoding_matches_prefill(isa, model):
     engine = KernelEngine(decoder, 2, 256, isa)
     together = engine.feed(ids, 0, len(ids))
     assert logit_error(together, tiny.pytorch_logits(decoder, ids)) < (
-        1e-5 if model in ("f16", "one cache head") else 0.07
+        1e-5 if model in ("f16", "one cache head") else 0.04
     )
     assert np.array_equal(np.concatenate([engine.feed([token], at, 1) for at, token in enumerate(ids)]), together)
     assert np.array_equal(engine.feed(ids[70:], 70, 3), together[-3:])

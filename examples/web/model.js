@@ -19,6 +19,7 @@ export async function loadModel(folder) {
   const tokenizer = new Tokenizer(vocabulary, tokens);
   const template = new Template(await read("chat_template.jinja"));
   const session = await ort.InferenceSession.create(`${folder}/model.onnx`, {
+    logSeverityLevel: 3,
     externalData: [{ path: "model.onnx.data", data: `${folder}/model.onnx.data` }],
   });
   const pastNames = session.inputNames.filter((name) => name.startsWith("past_key_values"));

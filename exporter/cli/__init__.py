@@ -1,5 +1,6 @@
 """The two programs. Each command imports what it needs when it runs, so that `--help` is instant."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -12,11 +13,12 @@ from runtime_cpu.errors import InputError
 
 
 def _fail(status: int, message: object) -> NoReturn:
-    print(f"error: {' '.join(str(message).split())}", file=sys.stderr)
+    print(f"error: {message}", file=sys.stderr)
     sys.exit(status)
 
 
 def _main(commands: dict[str, Callable[..., Any]], **settings: Any) -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # its warnings are about uses that we do not make
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, **settings)
     for name, command in commands.items():
         app.command(name)(command)

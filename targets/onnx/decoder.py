@@ -9,9 +9,10 @@ from quant.formats import FLOAT16
 from quant.matrix import Matrix
 from runtime_cpu.description import READERS, Block, Decoder, Inlet, Latent, Linear
 from runtime_cpu.onnx_folder import EARLIER_COUNT, EARLIER_LOGITS, PAST, PRESENT
+from targets.onnx.activations import Source
 from targets.onnx.codes import stored_codes, stored_halves, stored_scales
 from targets.onnx.graph import Graph, Value
-from targets.onnx.products import Source, linears
+from targets.onnx.products import linears
 
 _END = 2**62
 

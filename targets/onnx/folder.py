@@ -33,7 +33,7 @@ def _genai_config(bundle: Bundle) -> dict[str, Any]:
         "pad_token_id": stops[0],
         "decoder": {
             "filename": onnx_folder.GRAPH_FILE,
-            "session_options": {"provider_options": []},
+            "session_options": {"provider_options": [], "log_severity_level": 3},  # hides a note on the optional input
             "hidden_size": config.hidden,
             "num_hidden_layers": len(decoder.blocks),
             "num_attention_heads": config.heads,
