@@ -9,7 +9,7 @@ Figures = dict[str, float]
 
 
 def output_of(*command: object) -> str:
-    return subprocess.run([str(word) for word in command], capture_output=True, text=True, check=True).stdout
+    return subprocess.run([str(word) for word in command], stdout=subprocess.PIPE, text=True, check=True).stdout
 
 
 def json_of(*command: object) -> dict:

@@ -6,7 +6,6 @@ python benchmarks/genai_speed.py OUR_FOLDER GENAI_INT4_FOLDER
 import argparse
 import json
 import os
-import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -39,7 +38,7 @@ def measure(folder: Path, threads: int) -> Figures:
         "MB": sum(file.stat().st_size for file in folder.iterdir()) / 1e6,
         "prefill": PROMPT / (prefilled - began),
         "decode": GENERATE / (ended - prefilled),
-        "peak RAM, MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
+        "peak RAM, MB": int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024 / 1e6,
         "load, s": loading,
     }
 

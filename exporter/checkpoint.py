@@ -87,7 +87,10 @@ class Checkpoint:
             f"the tokenizer has more tokens than the model's {self.config.vocab_size}",
         )
         generation = self.folder / "generation_config.json"
-        stops = [_json(generation).get("eos_token_id") if generation.is_file() else None, self.config.eos_token_id]
+        stops: list[Any] = [
+            _json(generation).get("eos_token_id") if generation.is_file() else None,
+            self.config.eos_token_id,
+        ]
         stops = [token for ids in [*stops, tokenizer.eos_token_id] for token in (ids if type(ids) is list else [ids])]
         template = tokenizer.chat_template
         return Vocabulary(

@@ -16,6 +16,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "bits": (2, 3, 4, 8, 16),
     "codebook": ("e8p", "int"),
     "method": ("auto", "svd-llm"),
+    "device": ("auto", "cpu"),
     "effort": ("none", "standard", "max"),
 }
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -55,6 +56,7 @@ class Options:
     recovery_data: Location | None = None
     max_kl: float | None = None
     seed: int = 0
+    device: str = "auto"
     dry_run: bool = False
     overwrite: bool = False
 
@@ -103,7 +105,7 @@ class Options:
     def settings(self) -> dict[str, Any]:
         """What shaped the weights. Paths lose their folders, which are nobody else's business."""
         settings = asdict(self)
-        for name in ("model", "target", "output", "max_kl", "dry_run", "overwrite"):
+        for name in ("model", "target", "output", "max_kl", "device", "dry_run", "overwrite"):
             del settings[name]
         for name in ("calibration", "recovery_data"):
             settings[name] = settings[name] and Path(settings[name]).name

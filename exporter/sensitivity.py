@@ -65,7 +65,8 @@ def measure(decoder: Decoder, windows: Tensor, folder: Path, seed: int) -> Sensi
     for index in track(range(count - 1, -1, -1), "Measuring sensitivity"):
         net, path = BlockNet(config, decoder.blocks[index], dtype), folder / f"block-{index}"
         gradient, inputs, gradients = _backward(net, load_file(path)["hidden"], gradient)
-        found, block_losses = {}, {}
+        found: dict[str, Tensor] = {}
+        block_losses: dict[str, LossModel] = {}
         for inlet, names in READERS.items():
             sizes = energies(inputs[inlet])
             found[inlet] = weights = _token_weights([gradients[name] for name in names], sizes, len(windows))
@@ -92,7 +93,8 @@ def _head_gradient(ends: EndsNet, hidden: Tensor, generator: torch.Generator) ->
 
 def _backward(net: BlockNet, hidden: Tensor, gradient: Tensor) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
     """The gradient at the block's input, each inlet's input, and the gradient at each linear layer's output."""
-    inputs, gradients, outputs = defaultdict(list), defaultdict(list), {}
+    inputs, gradients = defaultdict(list), defaultdict(list)
+    outputs: dict[str, Tensor] = {}
 
     def stage(inlet: str, source: Tensor, residual: Tensor) -> list[Tensor]:
         inputs[inlet].append(source.detach().to(net.dtype))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +27,7 @@ _SCALE_RATE, _BIAS_RATE, _ADAPTER_RATE = 0.004, 0.008, 0.006
 _ROWS_OF_LOGITS = 256
 _ADAPTER_RANK = 16
 
-Rates = tuple[list[nn.Parameter], float]
+Rates = tuple[list[Tensor], float]
 
 
 class Teacher:
@@ -88,12 +89,14 @@ def _survey(student: Student, teacher: Teacher) -> tuple[float, list[Rates]]:
         divergences.append(functional.kl_div(ours, theirs, reduction="batchmean", log_target=True).item())
     for hook in hooks:
         hook.remove()
-    rates = [([module.change for module in student.modules() if isinstance(module, Multiplier)], _SCALE_RATE)]
+    rates: list[Rates] = [
+        ([module.change for module in student.modules() if isinstance(module, Multiplier)], _SCALE_RATE)
+    ]
     rates += [([linear.bias], _BIAS_RATE * sizes[linear]) for linear in student.linears() if linear.bias is not None]
     return max(sum(divergences) / len(divergences), 0), rates
 
 
-def _train(student: Student, teacher: Teacher, adapters: list[nn.Parameter], steps: int, label: str) -> None:
+def _train(student: Student, teacher: Teacher, adapters: list[Tensor], steps: int, label: str) -> None:
     """Adam's own noise costs in proportion to the squared rate, so rates scale with the root of the loss to win."""
     divergence, rates = _survey(student, teacher)
     pace = min(divergence, 1) ** 0.5
@@ -139,9 +142,10 @@ class _Adapted(nn.Module):
 def recover(decoder: Decoder, teacher: Teacher, steps: int) -> Decoder:
     """SVD-LLM's sequential recovery of float factors: adapt every W_u and merge, then every W_v."""
     student = Student(decoder)
-    chains = [chain for linear in student.linears() for chain in linear.segments if len(chain) == 2]
+    segments: list[Any] = [segment for linear in student.linears() for segment in linear.segments]
+    chains = [segment for segment in segments if len(segment) == 2]
     for place, name in ((1, "W_u"), (0, "W_v")):
-        adapters = []
+        adapters: list[Tensor] = []
         for chain in chains:
             chain[place] = adapted = _Adapted(chain[place], teacher.generator)
             adapters += [adapted.up.requires_grad_(False), adapted.down.requires_grad_(False)]

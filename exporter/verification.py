@@ -18,7 +18,7 @@ from runtime_cpu.description import Decoder
 from runtime_cpu.errors import InputError
 from runtime_cpu.loading import inspect
 from runtime_cpu.model import Model
-from targets.latency import Workload, measure_latency
+from targets.fresh_run import measure_afresh
 
 COLLAPSE = 30
 _QUESTION, _OPENING = "What is the capital of France, and what is it known for?", "The capital of France is"
@@ -41,10 +41,7 @@ class Judge:
         self._original_logits(0)  # before another progress bar starts
         model = runtime_cpu.load(path)
         comparison = compare(model, self._held_out.tolist(), self._original_logits)
-        context = model.engine.context
-        workload = Workload(prompt=min(128, context // 2), generate=min(48, context // 2), repeats=3)
-        speed = {key: value for key, value in measure_latency(model, workload).items() if key.endswith("per_second")}
-        return {**inspect(path), **asdict(comparison), **speed, **_sample(model)}
+        return {**inspect(path), **asdict(comparison), **measure_afresh(path), **_sample(model)}
 
 
 def _sample(model: Model) -> dict[str, str]:

@@ -18,7 +18,7 @@ class Forward:
         self._config = config = decoder.config
         self._cache = cache
         self.program = program = Program(tokens, threads)
-        self.ids = pages(tokens, np.int32)
+        self.ids = pages(tokens, np.int64)
         self.hidden = program.buffer("hidden", config.hidden)
         self._embed(decoder)
         for index, block in enumerate(decoder.blocks):
@@ -90,7 +90,7 @@ class Forward:
             pairs, mix = block.latent.pairs.copy(), block.latent.mix  # the checked indices must not change under us
         else:
             pairs = np.arange(shape.width // 2, dtype=np.int32)
-            mix = np.tile(np.float32([1, 0]), (config.kv_heads, len(pairs)))
+            mix = np.tile(np.array([1, 0], np.float32), (config.kv_heads, len(pairs)))
         partials = cache.chunks * config.heads * (shape.width + TILE_ROWS)
         program.reserve(4 * max(config.heads * CHUNK, shape.width), 4 * partials)
         queries = program.buffer("queries", config.heads * shape.width)

@@ -6,7 +6,6 @@ Compiling happens in another process, so that running a model never imports Numb
 import ctypes
 import hashlib
 import os
-import subprocess
 import sys
 from contextlib import suppress
 from functools import cache
@@ -17,11 +16,13 @@ from platformdirs import user_cache_path
 
 from runtime_cpu.errors import require
 from runtime_cpu.files import put_in_place, scratch_beside
+from runtime_cpu.processes import run_module
 
 # Fastest first: the base processor, and the features that the host must have.
 _INSTRUCTION_SETS = {
     "avx512": ("x86-64-v4", ["avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vbmi", "avx512vnni", "gfni"]),
     "avx2": ("x86-64-v3", ["avx2", "bmi2", "f16c", "fma"]),
+    "dotprod": ("generic", ["neon", "dotprod", "lse"]),
     "portable": ("", []),
 }
 _ROOT = Path(__file__).parent.parent
@@ -47,16 +48,10 @@ def _object_code(isa: str) -> bytes:
         if hashlib.sha256(stored[:-32]).digest() == stored[-32:]:  # a damaged object would crash the process
             return stored[:-32]
     print(f"Compiling the {isa} kernels. This happens once and takes under a minute.", file=sys.stderr)
-    code = subprocess.run(
-        [sys.executable, "-P", "-m", "runtime_cpu.kernels", *target],
-        env={**os.environ, "SVDLLM_ISA": isa, "NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join([str(_ROOT), *sys.path])},
-        stdout=subprocess.PIPE,
-        check=True,
-    ).stdout
-    with suppress(OSError):  # without a writable cache, every start compiles
-        with scratch_beside(path) as draft:
-            draft.write_bytes(code + hashlib.sha256(code).digest())
-            put_in_place(draft, path)
+    code = run_module("runtime_cpu.kernels", *target, SVDLLM_ISA=isa, NUMBA_OPT="0")
+    with suppress(OSError), scratch_beside(path) as draft:  # without a writable cache, every start compiles
+        draft.write_bytes(code + hashlib.sha256(code).digest())
+        put_in_place(draft, path)
     return code
 
 

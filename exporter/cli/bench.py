@@ -35,7 +35,7 @@ def command(
     workloads = [Workload(prompt, generate, tokens, repeats) for tokens in depth or [0]]
     subject = random_bundle(shape, options) if shape else file
     assert subject is not None
-    figures = benchmark(subject, list(threads or [None]), workloads)
+    figures = benchmark(subject, [*threads] if threads else [None], workloads)
     show(figures, as_json, _rows(figures))
     if not figures["verified"]:
         raise Exit(1)

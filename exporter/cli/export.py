@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from exporter import GateError, export
-from exporter.cli.shared import Bits, Json, KvRatio, Ratio, Rows, model_rows, show, speed_row
+from exporter.cli.shared import Bits, Json, KvRatio, Ratio, Rows, megabytes, model_rows, show, speed_row
 from exporter.options import DEFAULT_MODEL
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -42,6 +42,7 @@ def command(
         float | None, Option(help="Fail above this KL divergence, rather than on collapse. inf never fails.")
     ] = None,
     seed: int = 0,
+    device: Annotated[str, Option(help="auto or cpu: export runs only on the CPU so far.")] = "auto",
     dry_run: Annotated[bool, Option("--dry-run", help="Predict the sizes without compressing.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
     as_json: Json = False,
@@ -78,6 +79,7 @@ def _rows(summary: dict[str, Any]) -> Rows:
                 f"perplexity {figures['perplexity']:.2f} (original {figures['original_perplexity']:.2f})",
             )
             yield speed_row(figures)
+            yield "Peak RAM", f"{megabytes(figures['peak_rss_bytes'])} measured for that run, with Python"
             yield "Prompt", figures["sample_prompt"]
             yield "Reply", figures["sample_reply"]
         yield "", ""

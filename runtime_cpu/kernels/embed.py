@@ -43,7 +43,7 @@ _read_row = switch([_float_row if entry is FLOAT16 else _levels_row(entry) for e
 
 @routine
 def embed(spec: Record, token: int, scratch: int) -> None:
-    row, address, width = np.int64(pointer(spec.ids, np.int32)[token]), spec.bands, spec.width
+    row, address, width = pointer(spec.ids, np.int64)[token], spec.bands, spec.width
     while row >= record(address, PRODUCT).tiles * LANES:
         row -= record(address, PRODUCT).tiles * LANES
         address += _PRODUCT_BYTES

@@ -14,7 +14,7 @@ from runtime_cpu.kernels.compiler import kernel, switch
 from runtime_cpu.kernels.float_product import times_halves
 from runtime_cpu.kernels.floats import LANES, floats, load, load_halves, smaller
 from runtime_cpu.kernels.isa import chosen
-from runtime_cpu.kernels.isa.common import SmallDot
+from runtime_cpu.kernels.isa.common import SmallDot, direct
 from runtime_cpu.kernels.memory import Ptr, Record, pointer, pointer_like, prefetch, registers, store
 from runtime_cpu.kernels.unpack import byte_vector, unpacker
 from runtime_cpu.kernels.vector import Vec, Vector, convert, multiply_add, splat, view
@@ -28,7 +28,7 @@ PANEL_TILES = PANEL_VECTORS // PARTS
 AHEAD = 2048  # bytes
 
 _words = splat(Vector(types.int32, WIDTH // 4))
-_ANY_LEVELS = SmallDot(kernel(lambda total: total), chosen.dot, kernel(lambda _total, partial: partial))
+_ANY_LEVELS = direct(chosen.dot)
 
 
 @kernel

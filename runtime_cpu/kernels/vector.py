@@ -4,7 +4,7 @@ Operators work lane by lane, and a scalar operand is repeated across the lanes. 
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -126,7 +126,7 @@ _operator(operator.lt, "icmp_signed", "icmp_unsigned", "fcmp_ordered", "<")
 _operator(operator.gt, "icmp_signed", "icmp_unsigned", "fcmp_ordered", ">")
 
 
-def constant(element: types.Type, lanes: Sequence[Any]) -> Callable[[], Vec]:
+def constant(element: types.Type, lanes: Collection[Any]) -> Callable[[], Vec]:
     kind, cast = Vector(element, len(lanes)), float if isinstance(element, types.Float) else int
     return typed_primitive(lambda: kind)(
         lambda context, _builder, _signature: context.get_value_type(kind)([cast(lane) for lane in lanes])

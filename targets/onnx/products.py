@@ -61,7 +61,7 @@ def _rows(graph: Graph, term: _Term) -> _Rows:
 
 
 def _sum_rows(graph: Graph, first: Matrix, container: Container, weight: int) -> _Rows:
-    """Rows whose outputs, times `weight`, add up to ½ Σz for z = first @ x. Each rounds what the ones before it left."""
+    """Rows whose outputs, times `weight`, add up to ½ Σz for z = first @ x. Each rounds what the earlier ones left."""
     count = max(_SUM_BITS // container.bits, 1)
 
     @cache
@@ -137,7 +137,8 @@ def linears(source: Source, layers: Sequence[Linear], last_gain: Value | None = 
     """The outputs of layers that read one source. `last_gain` multiplies the last of them."""
     graph = source.graph
     chains = [_chains(layer, last_gain if layer is layers[-1] else None) for layer in layers]
-    groups, results = defaultdict(list), {}
+    groups = defaultdict(list)
+    results: dict[_Term, Activation] = {}
     for first, *_ in (chain for segments in chains for chain in segments):
         container = _container(first.matrix)
         groups[container and (container.bits, container.halved)].append(first)

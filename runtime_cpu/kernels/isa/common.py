@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba import types
 
+from runtime_cpu.kernels.compiler import kernel
 from runtime_cpu.kernels.vector import F32, I16, Vector, call, primitive
 
 _HALVES = ir.VectorType(ir.HalfType(), 16)
@@ -17,6 +18,11 @@ class SmallDot(NamedTuple):
     begin: Callable[..., Any]
     add: Callable[..., Any]
     end: Callable[..., Any]
+
+
+def direct(dot: Callable[..., Any]) -> SmallDot:
+    """For a dot product that adds straight into the int32 total."""
+    return SmallDot(kernel(lambda total: total), dot, kernel(lambda _total, partial: partial))
 
 
 @primitive(Vector(types.float32, 16))
