@@ -13,7 +13,8 @@ from runtime_cpu.description import Decoder
 from runtime_cpu.vocabulary import Vocabulary
 
 _CACHE_BYTES = 2 * 10**9
-_TEMPERATURE = 0.9
+_PIECES = 2  # to a window: shorter pieces are quicker to write, and more varied
+_PROSE_TEMPERATURE, _CHAT_TEMPERATURE = 1.0, 0.8
 _CHAT_SHARE = 0.4
 _PROSE = (
     "The|In 19|In 18|On the|After the|According to|A new|When I|It was|We|Born in|During the|Last week,|If you|"
@@ -43,11 +44,12 @@ def write_windows(original: Decoder, vocabulary: Vocabulary, count: int, seed: i
     """Token ids [count, length]. This is the one stage that needs the whole original in memory."""
     config, dtype = original.config, fast_dtype()
     ends, blocks = EndsNet(original, dtype), list(block_nets(original, dtype))
-    length = min(WINDOW, config.max_positions)
+    count, length = _PIECES * count, min(WINDOW, config.max_positions) // _PIECES
     windows, chats = torch.full((count, length), -1), torch.zeros(count, dtype=torch.bool)
     for row, (ids, is_chat) in enumerate(_openings(vocabulary, count, random.Random(seed))):
         windows[row, : len(ids)], chats[row] = torch.tensor(ids[:length]), is_chat
     special = [token for token, entry in vocabulary.tokenizer.get_added_tokens_decoder().items() if entry.special]
+    temperatures = torch.where(chats, _CHAT_TEMPERATURE, _PROSE_TEMPERATURE)[:, None].to(dtype)
     window_bytes = 2 * len(blocks) * length * config.kv_heads * config.head_dim * dtype.itemsize
     batches = torch.arange(count).chunk(-(-count * window_bytes // _CACHE_BYTES))
     generator = torch.Generator().manual_seed(seed)
@@ -61,10 +63,10 @@ def write_windows(original: Decoder, vocabulary: Vocabulary, count: int, seed: i
             hidden = block(hidden)
         logits = ends.logits(ends.features(hidden[:, 0]))
         logits[:, special] -= torch.where(chats[rows, None], 0, torch.inf)  # prose never turns into a chat
-        drawn = draw((logits / _TEMPERATURE).softmax(-1), generator)
+        drawn = draw((logits / temperatures[rows]).softmax(-1), generator)
         given = windows[rows, position + 1]
         windows[rows, position + 1] = torch.where(given < 0, drawn, given)
-    return windows
+    return windows.view(count // _PIECES, -1)
 
 
 def _empty_caches(blocks: list[BlockNet], batch: int, length: int) -> None:

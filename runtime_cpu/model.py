@@ -54,12 +54,13 @@ class Model:
         temperature: float = 0.7,
         top_k: int = 40,
         top_p: float = 0.95,
+        repeat_penalty: float = 1.5,
         seed: int | None = None,
         stop_ids: Iterable[int] | None = None,
     ) -> Iterator[int]:
         """Yield tokens until a stop id (which is not yielded), `max_new_tokens` or the end of the context."""
         require(max_new_tokens >= 0, f"the number of new tokens must be 0 or more, not {max_new_tokens}")
-        history, sampler = self._prompt(ids), Sampler(temperature, top_k, top_p, seed)
+        history, sampler = self._prompt(ids), Sampler(temperature, top_k, top_p, repeat_penalty, seed)
         stops = set(self.vocabulary.stop_ids if stop_ids is None else stop_ids)
         return self._generate(history, min(max_new_tokens, self.engine.context + 1 - len(history)), sampler, stops)
 

@@ -110,11 +110,18 @@ def test_threads_follow_fast_cores_and_the_quota(tmp_path, monkeypatch):
 
 @given(size=st.integers(1, 9000), top_k=st.integers(1, 60), seed=st.integers(0, 99))
 def test_sampling_stays_within_the_top_k(size, top_k, seed):
-    logits, sampler = np.random.default_rng(seed).standard_normal(size, np.float32), Sampler(50, top_k, 1, seed)
+    logits, sampler = np.random.default_rng(seed).standard_normal(size, np.float32), Sampler(50, top_k, 1, 0, seed)
     assert {sampler(logits) for _ in range(15 * top_k)} == set(np.argsort(-logits)[:top_k].tolist())
 
 
 def test_sampling_follows_temperature_and_top_p():
-    logits, sampler = 2 * np.log(np.float32([0.05, 0.5, 0.15, 0.3])), Sampler(2, 0, 0.9, 0)
+    logits, sampler = 2 * np.log(np.float32([0.05, 0.5, 0.15, 0.3])), Sampler(2, 0, 0.9, 0, 0)
     shares = np.bincount([sampler(logits) for _ in range(8000)], minlength=4) / 8000
     assert np.allclose(shares, np.array([0, 0.5, 0.15, 0.3]) / 0.95, atol=0.02)
+
+
+def test_the_repeat_penalty_applies_only_when_sampling():
+    logits = np.float32([9, 8, 7, 0])
+    cold, greedy = Sampler(0.01, 0, 1, 3, 0), Sampler(0, 0, 1, 3, 0)
+    assert [cold(logits) for _ in range(5)] == [0, 1, 2, 0, 0]
+    assert [greedy(logits) for _ in range(3)] == [0, 0, 0]

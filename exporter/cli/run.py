@@ -23,13 +23,15 @@ def command(
     temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.7,
     top_k: int = 40,
     top_p: float = 0.95,
+    repeat_penalty: Annotated[float, Option(help="Taken off the logits of the last 64 tokens drawn.")] = 1.5,
     seed: int | None = None,
     context: Annotated[int | None, Option(help="Default: the model's, at most 8,192.")] = None,
     threads: Threads = None,
 ) -> None:
     """Stream a reply, or chat a line at a time."""
     model = runtime_cpu.load(file, threads, context)
-    options = {"max_new_tokens": tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    options: dict[str, Any] = {"max_new_tokens": tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+    options |= {"repeat_penalty": repeat_penalty, "seed": seed}
     chatting = system is not None or (bool(model.vocabulary.chat_template) and not raw)
     messages = [] if system is None else [{"role": "system", "content": system}]
     if prompt is None:
