@@ -10,8 +10,8 @@ HEADER_BYTES = 64
 """Before each row of prepared activations."""
 SPARE_ROWS = 8
 """Prepared rows past the last token that a product may read."""
-SUMS_BYTES = 2048
-"""Scratch for a product's sums. Its unpacked panel, of at most PANEL_ROWS rows, comes after."""
+SUMS_BYTES = 8192
+"""Scratch for a product's sums and half-decoded steps. Its unpacked panel, of at most PANEL_ROWS rows, comes after."""
 PANEL_ROWS = 64
 
 

@@ -18,7 +18,7 @@ _PRODUCT_BYTES = PRODUCT.itemsize
 
 
 def _levels_row(number_format: Format) -> Callable[..., None]:
-    bits, zero, unpack = number_format.bits, number_format.zero, unpacker(number_format)
+    bits, zero, unpack = number_format.bits, number_format.zero, unpacker(number_format).at_once()
 
     def read(band: Record, row: int, out: Ptr, scratch: int) -> None:
         codes = pointer(band.codes + row // LANES * band.steps * bits * 64, np.uint8)

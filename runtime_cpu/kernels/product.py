@@ -16,16 +16,17 @@ from runtime_cpu.kernels.floats import LANES, floats, load, load_halves, smaller
 from runtime_cpu.kernels.isa import chosen
 from runtime_cpu.kernels.isa.common import SmallDot, direct
 from runtime_cpu.kernels.memory import Ptr, Record, pointer, pointer_like, prefetch, registers, store
-from runtime_cpu.kernels.unpack import byte_vector, unpacker
+from runtime_cpu.kernels.unpack import SLICES, Unpacker, byte_vector, unpacker
 from runtime_cpu.kernels.vector import Vec, Vector, convert, multiply_add, splat, view
 from runtime_cpu.records import HEADER_BYTES, SUMS_BYTES
 
 WIDTH = chosen.WIDTH
 PARTS = 64 // WIDTH  # vectors in a line of codes
-CHAINS = max(1, 4 // PARTS)  # independent sums for each, to hide the dot product's latency
+CHAINS = 4 if PARTS == 1 else 1  # independent sums for each, to hide the dot product's latency
 PANEL_VECTORS, PANEL_TOKENS = chosen.PANEL
 PANEL_TILES = PANEL_VECTORS // PARTS
-AHEAD = 2048  # bytes
+LAG, RING = 4, 8  # steps from the beginning of unpacking to its finish, and steps with room in between
+AHEAD = 4096  # bytes
 
 _words = splat(Vector(types.int32, WIDTH // 4))
 _ANY_LEVELS = direct(chosen.dot)
@@ -58,29 +59,41 @@ def _finish_levels(product: Record, tile: int, token: int, sums: Ptr, row: int) 
     )
 
 
-def _one_token(bits: int, unpack: Callable, dots: SmallDot) -> Callable[..., None]:
-    begin, add, end = dots
+def _one_token(bits: int, decoding: Unpacker, dots: SmallDot) -> Callable[..., None]:
+    (begin_unpacking, finish_unpacking), (begin, add, end) = decoding, dots
+
+    @kernel
+    def look_ahead(codes: Ptr, step: int, last: int, slices: Ptr) -> None:
+        for part in range(PARTS):
+            line = codes + (64 * bits * smaller(step, last) + part * WIDTH)
+            begin_unpacking(line, slices + ((step & RING - 1) * PARTS + part) * SLICES)
 
     @kernel
     def multiply(product: Record, row: int, scratch: int) -> None:
         x, out = pointer(row + HEADER_BYTES, np.int32), pointer(scratch, np.int32)
         codes, steps = pointer(product.codes, np.uint8), product.steps
         planes, sums, partial = registers(byte_vector(0)), registers(_words(0)), registers(begin(_words(0)))
+        slices = pointer_like(scratch + 64, byte_vector(0))
+        done, last = 0, product.tiles * steps - 1
+        for step in range(LAG):
+            look_ahead(codes, step, last, slices)
         for tile in range(product.tiles):
             for i in range(PARTS * CHAINS):
                 sums[i] = _words(0)
             for step in range(steps):
                 for line in range(bits):
-                    prefetch(codes, AHEAD + 64 * line)
+                    prefetch(codes + 64 * bits * done, AHEAD + 64 * line)
+                look_ahead(codes, done + LAG, last, slices)
                 for part in range(PARTS):
-                    unpack(codes + part * WIDTH, planes)
+                    at = codes + (64 * bits * done + part * WIDTH)
+                    finish_unpacking(at, slices + ((done & RING - 1) * PARTS + part) * SLICES, planes)
                     for i in range(CHAINS):
                         partial[i] = begin(sums[part * CHAINS + i])
                     for i in range(8):
                         partial[i % CHAINS] = add(partial[i % CHAINS], planes[i], _four(x, 8 * step + i))
                     for i in range(CHAINS):
                         sums[part * CHAINS + i] = end(sums[part * CHAINS + i], partial[i])
-                codes = codes + 64 * bits
+                done += 1
             for part in range(PARTS):
                 total = sums[part * CHAINS]
                 for i in range(1, CHAINS):
@@ -130,9 +143,9 @@ def _panels(dots: SmallDot) -> Callable[..., None]:
 
 
 def _levels_product(number_format: Format) -> Callable[..., None]:
-    bits, unpack = number_format.bits, unpacker(number_format)
+    bits, decoding = number_format.bits, unpacker(number_format)
     dots = chosen.small_dot if chosen.small_dot and number_format.level_bits <= 4 else _ANY_LEVELS
-    one_token, panel = _one_token(bits, unpack, dots), _panels(dots)
+    one_token, unpack, panel = _one_token(bits, decoding, dots), decoding.at_once(), _panels(dots)
 
     def multiply(product: Record, rows: int, stride: int, tokens: int, scratch: int) -> None:
         if tokens == 1:
@@ -160,7 +173,7 @@ def _float_product(product: Record, rows: int, stride: int, tokens: int, scratch
         tiles, weights = smaller(4, product.tiles - first), pointer(product.codes, np.uint16) + first * LANES * columns
         for token in range(0, tokens, 6):
             count, x = smaller(6, tokens - token), pointer(rows + token * stride + HEADER_BYTES, np.float32)
-            times_halves(x, weights, sums, (count, columns, tiles), strides, AHEAD // 2)
+            times_halves(x, weights, sums, (count, columns, tiles), strides, AHEAD // 4)
             for t in range(count):
                 for tile in range(tiles):
                     scale = load_scales(product, first + tile)

@@ -8,7 +8,7 @@ small_dot      optionally, a `SmallDot` that is faster for levels below 16
 look_up        a 16-byte table, repeated across the vector, indexed by bytes below 16
 widen, narrow  float16 bits to float32 and back, 16 at a time
 pause          what to do while spinning
-UNPACKERS      formats that it decodes in a way of its own
+e8p_unpacker   optionally, its own two kernels for an `Unpacker` of E8P
 """
 
 import os

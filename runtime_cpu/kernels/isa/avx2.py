@@ -10,7 +10,7 @@ from runtime_cpu.kernels.vector import Vec, Vector, intrinsic, splat
 WIDTH = 32
 FLOAT_SUMS = 6
 PANEL = 2, 4
-UNPACKERS: dict[str, Vec] = {}
+e8p_unpacker = None
 
 _BYTES = Vector(types.uint8, WIDTH)
 _shorts = splat(_BYTES.as_(types.int16))

@@ -65,20 +65,20 @@ def _blend(mask: int, ones: Vec, zeros: Vec) -> Vec:
 
 
 @kernel
-def _unpack_e8p(codes: Ptr, planes: Ptr) -> None:
+def _pair_up(codes: Ptr, pairs: Ptr) -> None:
     number, signs = _load(codes), _load(codes + 64)
     front, back = _front(number), _back(number)
     shift = _parity(signs ^ ((front ^ back) & 0x55))
     # Gather the two sizes, two signs and the shift that a pair of weights needs into one byte.
     front_signs, back_signs = _blend(0x33, signs, shift), _blend(0xCC, signs, shift)
-    pair = _blend(0xF0, front, front_signs)
-    planes[0], planes[1] = _w0(pair), _w1(pair)
-    pair = _blend(0xF0, back, back_signs)
-    planes[2], planes[3] = _w2(pair), _w3(pair)
-    pair = _blend(0x0F, front, front_signs)
-    planes[4], planes[5] = _w4(pair), _w5(pair)
-    pair = _blend(0x0F, back, back_signs)
-    planes[6], planes[7] = _w6(pair), _w7(pair)
+    pairs[0], pairs[1] = _blend(0xF0, front, front_signs), _blend(0xF0, back, back_signs)
+    pairs[2], pairs[3] = _blend(0x0F, front, front_signs), _blend(0x0F, back, back_signs)
 
 
-UNPACKERS = {"e8p": _unpack_e8p}
+@kernel
+def _levels(_codes: Ptr, pairs: Ptr, planes: Ptr) -> None:
+    planes[0], planes[1], planes[2], planes[3] = _w0(pairs[0]), _w1(pairs[0]), _w2(pairs[1]), _w3(pairs[1])
+    planes[4], planes[5], planes[6], planes[7] = _w4(pairs[2]), _w5(pairs[2]), _w6(pairs[3]), _w7(pairs[3])
+
+
+e8p_unpacker = _pair_up, _levels

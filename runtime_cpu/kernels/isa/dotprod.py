@@ -10,7 +10,7 @@ from runtime_cpu.kernels.vector import I32, Vec, Vector, call, intrinsic, primit
 WIDTH = 16
 FLOAT_SUMS = 5
 PANEL = 4, 4
-UNPACKERS: dict[str, Vec] = {}
+e8p_unpacker = None
 
 _BYTES = Vector(types.uint8, WIDTH)
 _signed_dot = intrinsic("llvm.aarch64.neon.sdot.v4i32.v16i8", _BYTES.as_(types.int32))

@@ -9,7 +9,7 @@ from runtime_cpu.kernels.vector import I32, Vec, convert, primitive, view, where
 WIDTH = 16
 FLOAT_SUMS = 4
 PANEL = 4, 2
-UNPACKERS: dict[str, Vec] = {}
+e8p_unpacker = None
 
 small_dot = None
 
