@@ -1,5 +1,6 @@
 """The form of a compressed model without its weights: ranks, number formats and the cache's shape."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from ml_dtypes import bfloat16
 from quant.formats import FLOAT16, FORMATS, Format
 from quant.matrix import STEP_COLUMNS, TILE_ROWS, Matrix
 from runtime_cpu.description import READERS, Block, CacheShape, Config, Decoder, Inlet, Latent, Linear
+from runtime_cpu.team import pages
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,9 @@ def random_matrices(seed: int) -> MatrixMaker:
         if number_format is FLOAT16:
             return Matrix.from_floats(random.standard_normal((rows, columns), np.float32) / columns**0.5)
         shape = _codes_shape(number_format, rows, columns)
-        codes = random.bit_generator.random_raw(np.prod(shape) // 8).view(np.uint8).reshape(shape)
+        codes = pages(math.prod(shape)).reshape(shape)  # aligned, as in a file
+        for tile in codes:
+            tile[:] = random.bit_generator.random_raw(tile.size // 8).view(np.uint8).reshape(tile.shape)
         spread = Matrix(number_format, codes[:1], np.ones(TILE_ROWS)).dense().std()
         scales = random.uniform(0.5, 1, rows) / (spread * columns**0.5)
         return Matrix(number_format, codes, scales.astype(bfloat16))

@@ -96,7 +96,7 @@ def weight_bytes_per_token(decoder: Decoder) -> int:
 
 
 def memory_bandwidth(threads: int) -> float:
-    """Bytes a second that these threads read from a buffer far larger than the caches, at best."""
+    """Bytes a second that these threads read from a buffer far larger than the caches."""
     program, team, times = Program(1, threads), Team(kernels(), threads), []
     program.stage(Kind.READ, program.keep(np.ones(_BANDWIDTH_BYTES, np.uint8)), threads, _BANDWIDTH_BYTES)
     tasks = program.finish()
@@ -104,4 +104,4 @@ def memory_bandwidth(threads: int) -> float:
         began = time.perf_counter()
         team.run(tasks)
         times.append(time.perf_counter() - began)
-    return _BANDWIDTH_BYTES / min(times)
+    return _BANDWIDTH_BYTES / median(times)

@@ -25,8 +25,8 @@ PARTS = 64 // WIDTH  # vectors in a line of codes
 CHAINS = 4 if PARTS == 1 else 1  # independent sums for each, to hide the dot product's latency
 PANEL_VECTORS, PANEL_TOKENS = chosen.PANEL
 PANEL_TILES = PANEL_VECTORS // PARTS
-LAG, RING = 4, 8  # steps from the beginning of unpacking to its finish, and steps with room in between
-AHEAD = 4096  # bytes
+LAG, RING = 2, 4  # steps from the beginning of unpacking to its finish, and steps with room in between
+AHEAD = 7168  # bytes
 
 _words = splat(Vector(types.int32, WIDTH // 4))
 _ANY_LEVELS = direct(chosen.dot)

@@ -43,6 +43,8 @@ def _prepare_and_multiply(task: Record, step: Record, scratch: int) -> None:
     row, ready = scratch + step.private, 0
     for index in range(task.count):
         product = record(task.spec + index * _PRODUCT_BYTES, PRODUCT)
+        for ahead in range(0, AHEAD, 64):  # the product itself fetches only what lies further on
+            prefetch(pointer(product.codes, np.uint8), ahead)
         if product.input != ready:
             ready = product.input
             prepare(record(ready, INPUT), 0, row, scratch)

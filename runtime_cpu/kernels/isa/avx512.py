@@ -8,7 +8,7 @@ from quant import e8p
 from runtime_cpu.kernels.compiler import kernel
 from runtime_cpu.kernels.isa import common
 from runtime_cpu.kernels.memory import Ptr, loader
-from runtime_cpu.kernels.vector import I8, Vec, Vector, call, constant, intrinsic, primitive, view, where
+from runtime_cpu.kernels.vector import I8, I32, Vec, Vector, call, constant, intrinsic, primitive, view, where
 
 WIDTH = 64
 FLOAT_SUMS = 24
@@ -59,9 +59,16 @@ _w0, _w1, _w2, _w3 = _level(4, 0, 2), _level(6, 1, 2), _level(4, 2, 0), _level(6
 _w4, _w5, _w6, _w7 = _level(0, 4, 6), _level(2, 5, 6), _level(0, 6, 4), _level(2, 7, 4)
 
 
+@primitive()
+def _select_bits(builder: ir.IRBuilder, ones: ir.Value, zeros: ir.Value, mask: ir.Value) -> ir.Value:
+    """One instruction. Written with operators, LLVM regroups it into two."""
+    words = [builder.bitcast(value, ir.VectorType(I32, 16)) for value in (ones, zeros, mask)]
+    return builder.bitcast(call(builder, "llvm.x86.avx512.pternlog.d.512", words[0].type, *words, I32(0xE4)), ones.type)
+
+
 @kernel
 def _blend(mask: int, ones: Vec, zeros: Vec) -> Vec:
-    return (ones ^ zeros) & mask ^ zeros
+    return _select_bits(ones, zeros, ones & 0 | mask)
 
 
 @kernel
