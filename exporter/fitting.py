@@ -105,7 +105,7 @@ class _BlockFitter:
         """SVD-LLM as published: every layer by itself, on the original's inputs, with nothing weighted."""
         for inlet, seen in self.seen.items():
             moment = gram(seen.source, torch.full([len(seen.source)], 1 / len(seen.source))).double()
-            floor = 1e-5 * moment.diagonal() + 1e-4 * moment.diagonal().median() + 1e-20  # for singular moments
+            floor = 1e-4 * (moment.diagonal() + moment.diagonal().median()) + 1e-20  # for singular moments
             self.inlets[inlet] = Inlet(halves(torch.ones(len(moment))))
             for name, weight in self._weights(inlet).items():
                 rank, bias, unweighted = (

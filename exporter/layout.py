@@ -50,7 +50,7 @@ class Layout:
 
     @property
     def quantized(self) -> bool:
-        return any(form.format is not FLOAT16 for forms in self.blocks for form in forms.values())
+        return self != self.in_floats()
 
     @property
     def expansion(self) -> Format:
@@ -58,7 +58,7 @@ class Layout:
 
     def unchanged(self, config: Config) -> bool:
         """Whether this is the original's own layout."""
-        return self == self.in_floats() and not self.factored and self.cache == config.full_cache
+        return not self.quantized and not self.factored and self.cache == config.full_cache
 
     def matrix_bytes(self, config: Config) -> int:
         shapes = config.shapes(self.cache)

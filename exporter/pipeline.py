@@ -54,7 +54,7 @@ def run(options: Options) -> dict[str, Any]:
         kernels()  # the final check needs them, so a failure to compile them should come first
     original = read_original(checkpoint, config)
     planner = Planner(Shape(config, len(original.blocks), original.head is None), options, bundle)
-    unchanged = draft.unchanged(config) and not options.planned
+    unchanged = draft.unchanged(config)
     if calibration is None:
         count = EFFORTS["none" if unchanged else options.effort].written_windows
         calibration = split(write_windows(original, vocabulary, count, options.seed), options.seed)

@@ -11,6 +11,8 @@ from exporter.progress import track
 from runtime_cpu.errors import require
 from runtime_cpu.model import Model
 
+_LONGEST_MEAN_TOKEN = 64  # characters
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -49,7 +51,8 @@ def text_windows(model: Model, text: str, context: int, count: int | None) -> li
     """Consecutive windows. Where the model uses a BOS token, it replaces each window's first token."""
     require(context >= 4, f"--context must be at least 4, not {context}")
     require(count is None or count > 0, f"--windows must be positive, not {count}")
-    ids, prefix = model.encode(text), model.vocabulary.prefix
+    needed = text[: count * context * _LONGEST_MEAN_TOKEN] if count else text
+    ids, prefix = model.encode(needed), model.vocabulary.prefix
     require(len(ids) >= context, f"the text has {len(ids)} tokens, fewer than one window of {context} (--context)")
     starts = range(0, len(ids) - context + 1, context)[:count]
     return [prefix + ids[start + len(prefix) : start + context] for start in starts]

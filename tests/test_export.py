@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import transformers
+from safetensors.torch import load_file, save_file
 
 import runtime_cpu
 from exporter import GateError
@@ -117,6 +118,25 @@ def test_the_smallest_size_that_a_refusal_names_is_possible(export):
         export(size="1kB")
     least = str(refusal.value).split()[-1]
     assert export(size=least, max_kl=np.inf)["file_bytes"] <= float(least.removesuffix("MB")) * 1e6
+
+
+def test_a_size_near_the_originals_is_never_exceeded(export):
+    whole = export(size="1GB")
+    assert whole["kl_divergence"] < 1e-4
+    assert export(size=whole["file_bytes"] - 2000)["file_bytes"] <= whole["file_bytes"] - 2000
+
+
+@pytest.mark.parametrize("options", [{"bits": 2}, {"bits": 16, "method": "svd-llm"}], ids=str)
+def test_dead_weights_and_fewer_tokens_than_the_width(export, checkpoint, tmp_path, options):
+    model = shutil.copytree(checkpoint, tmp_path / "model")
+    tensors = load_file(model / "model.safetensors")
+    tensors["model.layers.1.self_attn.o_proj.weight"].zero_()
+    tensors["model.layers.0.input_layernorm.weight"][::3] = 0
+    tensors["model.layers.0.mlp.up_proj.weight"][::2] = 0
+    save_file(tensors, model / "model.safetensors")
+    (tmp_path / "short.txt").write_text(tiny.text(16), encoding="utf-8")
+    summary = export(model, calibration=tmp_path / "short.txt", **options)
+    assert summary["perplexity"] < 2 * summary["original_perplexity"]
 
 
 def test_keep_whole_stays_within_the_ratio(export):
