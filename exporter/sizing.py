@@ -10,7 +10,7 @@ from runtime_cpu.description import Bundle
 from runtime_cpu.errors import require
 from targets.registry import TARGETS
 
-_ATTEMPTS = 6
+_ATTEMPTS = 12
 _UNNOTICED = 0.05  # a predicted loss too small to advise on
 
 
@@ -42,16 +42,19 @@ class Planner:
             weights = self.hollow(smallest).original_parameters * DEFAULT_BITS // 8
             limit = weights if weights > 2 * floor else weights + floor  # a tiny model's tokenizer outweighs it
         require(limit >= floor, f"--size {options.size} is too small: the least is {-(-floor // 10**4) / 100}MB")
-        # The file's overhead depends a little on the layout, so close in on the budget.
-        best, budget = (floor, smallest), limit - floor + smallest.matrix_bytes(self.shape.config)
+        # The file's overhead depends on the layout, so close in on the budget, between one that fits and one too large.
+        best, low, high = (floor, smallest), 0, limit
+        budget = limit - floor + smallest.matrix_bytes(self.shape.config)
         for _ in range(_ATTEMPTS):
             layout = plan_bytes(self.shape, options, budget, losses, rows_loss)
             size = self.file_bytes(layout)
             if best[0] < size <= limit:
                 best = size, layout
-            if 0.998 * limit <= size <= limit:
+            if 0.998 * limit <= size <= limit or (size <= limit and layout.unchanged(self.shape.config)):
                 break
+            low, high = (budget, high) if size <= limit else (low, budget)
             budget += int(0.999 * limit) - size
+            budget = budget if low < budget < high else (low + high) // 2
         return best[1]
 
     def gain_from_size(self, layout: Layout, losses: list[dict[str, LossModel]], rows_loss: RowsLoss) -> float:

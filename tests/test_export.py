@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import runtime_cpu
-from exporter import GateError
-from exporter.options import EFFORTS, Effort
+from exporter import GateError, verification
+from exporter.options import EFFORTS, Effort, Options
 from exporter.quality import perplexity, text_windows
 from runtime_cpu.gguf_file import read_gguf
 from runtime_cpu.loading import inspect
@@ -108,7 +108,7 @@ def test_a_seed_reproduces_a_file_from_self_written_text(export, brief_training)
     assert not np.array_equal(first, other)
 
 
-@pytest.mark.parametrize(("target", "size"), [("gguf", 90_000), ("gguf", 200_000), ("onnx", 500_000)])
+@pytest.mark.parametrize(("target", "size"), [("gguf", 90_000), ("gguf", 200_000), ("onnx", 400_000)])
 def test_size_is_used_and_never_exceeded(export, target, size):
     assert 0.97 * size <= export(size=f"{size / 1e6}MB", target=target)["file_bytes"] <= size
 
@@ -160,12 +160,18 @@ def test_a_missed_gate_sets_the_file_aside(export, tmp_path):
     assert missed.value.summary["kl_divergence"] > 1e-6
 
 
-def test_collapse_fails_unless_the_gate_is_lifted(export, tmp_path):
-    """A sharp random model is chaotic: it predicts its own text well, and no compressed copy of it does."""
-    options = {"model": tiny.save_llama(tmp_path / "model", initializer_range=1.0), "bits": 2, "calibration": None}
-    with pytest.raises(GateError, match="collapsed"):
-        export(**options)
-    assert export(**options, max_kl=np.inf)["passed"]
+def test_collapse_fails_unless_the_gate_is_lifted(export, monkeypatch):
+    def verdict(perplexity, divergence, **options):
+        figures = {"perplexity": perplexity, "original_perplexity": 10, "kl_divergence": divergence}
+        return verification.failure(figures, Options(bits=2, **options))
+
+    assert verdict(299, 3) is None
+    for perplexity, divergence in ((301, 3), (np.inf, 3), (np.nan, np.nan), (10, np.inf)):
+        assert "collapsed" in verdict(perplexity, divergence)
+        assert verdict(perplexity, divergence, max_kl=np.inf) is None
+    monkeypatch.setattr(verification, "COLLAPSE", 0.5)
+    with pytest.raises(GateError, match=r"collapsed.*a lower --ratio"):
+        export(bits=2)
 
 
 def test_tokens_equal_hugging_faces(checkpoint, gguf_path):
