@@ -22,8 +22,10 @@ def alternate(entrants: dict[str, Callable[[], Figures]], rounds: int) -> dict[s
     return {name: {key: median(each[name][key] for each in results) for key in results[0][name]} for name in entrants}
 
 
-def print_table(results: dict[str, Figures]) -> None:
+def print_table(results: dict[str, Figures], digits: int = 1) -> None:
     keys = list(dict.fromkeys(key for figures in results.values() for key in figures))
     print("| | " + " | ".join(keys) + " |\n|" + "---|" * (len(keys) + 1))
     for name, figures in results.items():
-        print(f"| {name} | " + " | ".join(f"{figures[key]:,.1f}" if key in figures else "" for key in keys) + " |")
+        print(
+            f"| {name} | " + " | ".join(f"{figures[key]:,.{digits}f}" if key in figures else "" for key in keys) + " |"
+        )

@@ -37,15 +37,15 @@ class KernelEngine:
         compiled = kernels(isa)
         self.name = f"runtime_cpu ({compiled.isa})"
         self.threads, self.vocab, self.context = threads, decoder.config.vocab, context
-        self._decoder, self._cache = decoder, Cache(decoder, context)
-        self.kv_bytes_per_token = self._cache.bytes_per_token
-        self._single = single = Forward(decoder, self._cache, 1, threads)
+        self._decoder, self.cache = decoder, Cache(decoder, context)
+        self.kv_bytes_per_token = self.cache.bytes_per_token
+        self._single = single = Forward(decoder, self.cache, 1, threads)
         self._token_step = np.concatenate([single.body, single.head])
         self._team = Team(compiled, threads, single.program.work_bytes, single.program.private_bytes)
 
     @cached_property
     def _batch(self) -> Forward:
-        return Forward(self._decoder, self._cache, BATCH, self.threads)
+        return Forward(self._decoder, self.cache, BATCH, self.threads)
 
     def feed(self, ids: Sequence[int], position: int, keep: int) -> NDArray[np.float32]:
         single, team = self._single, self._team
