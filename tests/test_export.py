@@ -161,14 +161,14 @@ def test_a_missed_gate_sets_the_file_aside(export, tmp_path):
 
 
 def test_collapse_fails_unless_the_gate_is_lifted(export, monkeypatch):
-    def verdict(perplexity, divergence, **options):
-        figures = {"perplexity": perplexity, "original_perplexity": 10, "kl_divergence": divergence}
+    def verdict(score, divergence, **options):
+        figures = {"perplexity": score, "original_perplexity": 10, "kl_divergence": divergence}
         return verification.failure(figures, Options(bits=2, **options))
 
     assert verdict(299, 3) is None
-    for perplexity, divergence in ((301, 3), (np.inf, 3), (np.nan, np.nan), (10, np.inf)):
-        assert "collapsed" in verdict(perplexity, divergence)
-        assert verdict(perplexity, divergence, max_kl=np.inf) is None
+    for score, divergence in ((301, 3), (np.inf, 3), (np.nan, np.nan), (10, np.inf)):
+        assert "collapsed" in verdict(score, divergence)
+        assert verdict(score, divergence, max_kl=np.inf) is None
     monkeypatch.setattr(verification, "COLLAPSE", 0.5)
     with pytest.raises(GateError, match=r"collapsed.*a lower --ratio"):
         export(bits=2)
