@@ -21,7 +21,7 @@ ROWS = {
     "svd-llm": "--method svd-llm --ratio 0.2 --kv-ratio 0 --bits 16 --effort none",
     "factored-none": "--ratio 0.2 --kv-ratio 0 --bits 16 --effort none",
     "factored": "--ratio 0.2 --kv-ratio 0 --bits 16",
-    "cache": "--ratio 0 --kv-ratio 0.25 --bits 16",
+    "cache": "--ratio 0 --kv-ratio 0.25 --bits 16 --effort none",
     "2bit-none": "--bits 2 --effort none",
     "2bit": "--bits 2",
     "70MB": "--size 70MB",
