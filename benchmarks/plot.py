@@ -49,7 +49,7 @@ def main() -> None:
     axes.axhline(ORIGINAL, color="gray", linestyle=":", label="the original, 271 MB")
     axes.set(xlabel="File size, MB", ylabel="WikiText-2 perplexity (lower is better)", xlim=(30, 115))
     axes.set_title("SmolLM2-135M-Instruct")
-    axes.legend(frameon=False, fontsize=9)
+    axes.legend(frameon=True, fontsize=9)
     figure.savefig(HERE.parent / "docs/quality.svg", metadata={"Date": None, "Creator": None})
 
 
