@@ -1,6 +1,7 @@
 """Time an exported model, or a shape with random weights, over thread counts and depths."""
 
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -35,17 +36,17 @@ def random_bundle(config: Path, options: Options) -> Bundle:
 
 def benchmark(subject: Path | Bundle, thread_counts: list[int | None], workloads: list[Workload]) -> dict[str, Any]:
     """The first run's figures stand at the top level, and every run's under `runs`."""
-    if isinstance(subject, Path) and not subject.is_dir():
-        size, subject = subject.stat().st_size if subject.exists() else 0, read_gguf(subject)
+    if isinstance(subject, Bundle):
+        size = gguf.size(subject)
+    elif subject.is_dir():
+        size = inspect(subject)["file_bytes"]
     else:
-        size = inspect(subject)["file_bytes"] if isinstance(subject, Path) else gguf.size(subject)
+        path, subject = subject, read_gguf(subject)
+        size = path.stat().st_size
+    load = partial(open_bundle, subject) if isinstance(subject, Bundle) else partial(open_model, subject)
     context, runs = max(workload.context for workload in workloads), []
     for threads in thread_counts:
-        model = (
-            open_model(subject, threads, context)
-            if isinstance(subject, Path)
-            else open_bundle(subject, threads, context)
-        )
+        model = load(threads, context)
         runs += [measure_latency(model, workload) for workload in workloads]
         del model
     shared = {"file_bytes": size, "peak_rss_bytes": peak_rss_bytes(), "verified": all(run["verified"] for run in runs)}

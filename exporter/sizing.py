@@ -50,7 +50,7 @@ class Planner:
             size = self.file_bytes(layout)
             if best[0] < size <= limit:
                 best = size, layout
-            if 0.998 * limit <= size <= limit or (size <= limit and layout.unchanged(self.shape.config)):
+            if size <= limit and (size >= 0.998 * limit or layout.unchanged(self.shape.config)):
                 break
             low, high = (budget, high) if size <= limit else (low, budget)
             budget += int(0.999 * limit) - size
