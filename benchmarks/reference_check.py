@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 import runtime_cpu
-from exporter.network import EndsNet, final_features
+from exporter.ends import EndsNet, final_features
 from exporter.quality import perplexity, scored_positions, text_windows
-from exporter.text import read_text
+from exporter.reading import read_text
 from runtime_cpu.gguf_file import read_gguf
 from targets.latency import logit_error
 

@@ -20,6 +20,7 @@ def export(model: Location = DEFAULT_MODEL, **options: Any) -> dict[str, Any]:
     """Compress a model and write it. Takes the options of `svdllm-export` and returns its `--json` summary."""
     checked = Options(model, **options)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")  # Apple's GPUs lack some decompositions
     from exporter.pipeline import run  # PyTorch takes seconds to import, and only exporting needs it
 
     return run(checked)

@@ -6,9 +6,9 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from exporter.layout import random_matrices, stand_in
 from exporter.options import Options
 from exporter.planning import Shape, plan_ratio
+from exporter.stand_in import random_matrices, stand_in
 from runtime_cpu.description import Bundle
 from runtime_cpu.gguf_file import read_gguf
 from runtime_cpu.loading import inspect, open_bundle, open_model
@@ -18,11 +18,10 @@ from targets.latency import Workload, measure_latency, memory_bandwidth, peak_rs
 
 
 def _read_shape(path: Path) -> Shape:
-    from exporter.checkpoint import parse_config
-    from exporter.original import describe
+    from exporter.architecture import read_architecture
 
-    _, source = parse_config(path)
-    return Shape(describe(source), source.num_hidden_layers, source.tie_word_embeddings)
+    architecture = read_architecture(path)
+    return Shape(architecture.config, architecture.blocks, architecture.tied)
 
 
 def random_bundle(config: Path, options: Options) -> Bundle:

@@ -1,12 +1,14 @@
 """Choose the low-rank cache of one block: what groups of KV heads keep of their keys and values."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from exporter.attention import as_real, by_pair
+from exporter.devices import array, precise
 from exporter.factoring import whitened_svd
 from exporter.network import rotate
 from quant.formats import Format
@@ -26,9 +28,11 @@ def project_cache(
     config: Config, cache: CacheShape, moments: dict[str, Tensor], weightings: dict[str, Tensor], expansion: Format
 ) -> tuple[Latent, dict[str, Projection]]:
     """`moments` are E y yᵀ of the layers k and v, and `weightings` the covariances of the loss's gradient there."""
-    pairs, mix, keys = _keys(config, cache, *(damp(given["k"].double(), 1e-4) for given in (moments, weightings)))
+    pairs, mix, blend, keys = _keys(
+        config, cache, *(damp(precise(given["k"]), 1e-4) for given in (moments, weightings))
+    )
     groups = zip(
-        *(_diagonal_blocks(damp(given["v"].double()), cache.heads) for given in (moments, weightings)), strict=True
+        *(_diagonal_blocks(damp(precise(given["v"])), cache.heads) for given in (moments, weightings)), strict=True
     )
     ups, downs = [], []
     for moment, weighting in groups:
@@ -38,10 +42,9 @@ def project_cache(
         downs.append(rotate(factors.down.T * size).T.float())
     columns = config.expansion_shape(cache)[1]
     padded = functional.pad(torch.cat(ups), (0, columns - cache.width))
-    latent = Latent(
-        cache.heads, pairs.int().numpy(), mix.numpy(), quantize(padded, expansion, damp(torch.eye(columns)))
-    )
-    return latent, {"k": keys, "v": Projection(torch.block_diag(*downs), torch.block_diag(*ups))}
+    latent = Latent(cache.heads, array(pairs.int()), mix, quantize(padded, expansion, damp(torch.eye(columns))))
+    projections = {"v": Projection(torch.block_diag(*downs), torch.block_diag(*ups))}
+    return (replace(latent, blend=blend), projections) if config.head_norms else (latent, {"k": keys, **projections})
 
 
 def _diagonal_blocks(matrix: Tensor, count: int) -> Tensor:
@@ -55,7 +58,9 @@ def _by_frequency(matrix: Tensor, config: Config, groups: int) -> Tensor:
     return torch.complex(parts[..., 0, 0] + parts[..., 1, 1], parts[..., 1, 0] - parts[..., 0, 1])
 
 
-def _keys(config: Config, cache: CacheShape, moment: Tensor, weighting: Tensor) -> tuple[Tensor, Tensor, Projection]:
+def _keys(
+    config: Config, cache: CacheShape, moment: Tensor, weighting: Tensor
+) -> tuple[Tensor, NDArray, NDArray, Projection]:
     """Blend the heads frequency by frequency, and keep the blends that matter most, over all groups."""
     group = config.kv_heads // cache.heads
     moment, weighting = (_by_frequency(matrix, config, cache.heads) for matrix in (moment, weighting))
@@ -66,6 +71,9 @@ def _keys(config: Config, cache: CacheShape, moment: Tensor, weighting: Tensor) 
     size = up.norm(dim=-1, keepdim=True)
     up, down = (up / size).resolve_conj(), (down * size).resolve_conj()
     # ⟨q, u z⟩ = ⟨ū q, z⟩, so the query takes the conjugate of the key's expansion.
-    mix = torch.view_as_real(up.conj().resolve_conj().mT.contiguous()).reshape(config.kv_heads, -1).float()
+    mix, blend = (
+        array(torch.view_as_real(part.resolve_conj().mT.contiguous()).reshape(config.kv_heads, -1).float())
+        for part in (up.conj(), down)
+    )
     down, up = by_pair(down, pairs, config), by_pair(up, pairs, config).T
-    return pairs, mix, Projection(as_real(down), as_real(up))
+    return pairs, mix, blend, Projection(as_real(down), as_real(up))

@@ -1,25 +1,27 @@
 """Cut text into windows of tokens: some to fit and train on, and some held out for scoring."""
 
-import json
 import random
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from exporter.devices import seeded
 from exporter.options import EFFORTS, Location
-from exporter.text import read_text
+from exporter.passages import PIECE, Passage, read_passages
+from runtime_cpu.description import Config
 from runtime_cpu.errors import InputError, require
 from runtime_cpu.vocabulary import Vocabulary
 
 WINDOW = 512
 HELD_OUT_WINDOWS = 8
 MIN_TOKENS = 128
-_PIECE, _MAX_PIECES = 8192, 1024  # characters; a larger file is sampled
+_MOST_CHARACTERS = 1024 * PIECE  # more is sampled
+_AT_ONCE = 64
 _CHAT_EVERY, _MOST_USED = 8, max(effort.steps for effort in EFFORTS.values())
-_OTHER_FORMATS = (".json", ".csv", ".tsv", ".parquet", ".arrow")
 
 
 @dataclass(frozen=True)
@@ -32,29 +34,27 @@ class Corpus:
 
 def split(windows: Tensor, seed: int) -> Corpus:
     held_out = min(HELD_OUT_WINDOWS, max(1, len(windows) // 4))
-    shuffled = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(seed))]
+    shuffled = windows[torch.randperm(len(windows), generator=seeded(seed))]
     return Corpus(shuffled[held_out:], shuffled[:held_out])
 
 
-def read_corpus(source: Location, vocabulary: Vocabulary, max_positions: int, seed: int) -> Corpus:
-    path = Path(source)
-    suffix = path.suffix.lower()
-    require(suffix not in _OTHER_FORMATS, f"{path}: {suffix} files are not supported; give plain text or chat JSONL")
-    text, is_chat = read_text(path), suffix == ".jsonl"
-    pieces = (
-        _chats(text, path, vocabulary) if is_chat else [text[at : at + _PIECE] for at in range(0, len(text), _PIECE)]
-    )
-    excess = len(text) / (_PIECE * _MAX_PIECES)
+def read_corpus(source: Location, vocabulary: Vocabulary, config: Config, seed: int) -> Corpus:
+    passages = read_passages(source)
+    excess = sum(len(str(passage)) for passage in passages) / _MOST_CHARACTERS
     if excess > 1:
-        pieces = random.Random(seed).sample(pieces, max(1, round(len(pieces) / excess)))
-    encodings = vocabulary.tokenizer.encode_batch_fast(pieces, add_special_tokens=False)
-    ids = torch.tensor([token for encoding in encodings for token in encoding.ids], dtype=torch.long)
-    require(len(ids) >= MIN_TOKENS, f"{path} has {len(ids)} tokens, and calibration needs at least {MIN_TOKENS}")
-    length = min(WINDOW, max_positions, len(ids) // 4)
+        passages = random.Random(seed).sample(passages, max(1, round(len(passages) / excess)))
+    texts, parts = [_text(passage, source, vocabulary) for passage in passages], [np.zeros(0, np.int64)]
+    for at in range(0, len(texts), _AT_ONCE):
+        encodings = vocabulary.tokenizer.encode_batch_fast(texts[at : at + _AT_ONCE], add_special_tokens=False)
+        parts.append(np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64))
+    ids = torch.as_tensor(np.concatenate(parts))
+    ids = ids[ids < config.vocab]
+    require(len(ids) >= MIN_TOKENS, f"{source} has {len(ids)} tokens, and calibration needs at least {MIN_TOKENS}")
+    length = min(WINDOW, config.max_positions, len(ids) // 4)
     windows = ids[: len(ids) // length * length].view(-1, length)
     windows[:, : len(vocabulary.prefix)] = torch.tensor(vocabulary.prefix)
     corpus = split(windows, seed)
-    if vocabulary.chat_template and not is_chat:
+    if vocabulary.chat_template and all(isinstance(passage, str) for passage in passages):
         for window in corpus.training[_CHAT_EVERY // 2 : _MOST_USED : _CHAT_EVERY]:
             window.copy_(torch.tensor(_as_chats(window.tolist(), vocabulary)))
     return corpus
@@ -74,18 +74,12 @@ def _as_chats(window: list[int], vocabulary: Vocabulary) -> list[int]:
     return (ids + window)[: len(window)]
 
 
-def _chats(text: str, path: Path, vocabulary: Vocabulary) -> list[str]:
-    chats = []
-    for number, line in enumerate(text.split("\n"), 1):
-        try:
-            if line.strip():
-                turns = json.loads(line)["messages"]
-                if not (turns and all(isinstance(turn[key], str) for turn in turns for key in ("role", "content"))):
-                    raise TypeError
-                chats.append(vocabulary.render(turns, reply=False))
-        except InputError as error:
-            raise InputError(f"{path}, line {number}: {error}") from error
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
-            form = '{"messages": [{"role": ..., "content": ...}]}'
-            raise InputError(f"{path}, line {number}: expected {form}") from error
-    return chats
+def _text(passage: Passage, source: Location, vocabulary: Vocabulary) -> str:
+    if isinstance(passage, str):
+        return passage
+    if not vocabulary.chat_template:
+        return "".join(turn["content"] + "\n\n" for turn in passage)
+    try:
+        return vocabulary.render(passage, reply=False)
+    except InputError as error:
+        raise InputError(f"{source}, the chat that begins {passage[0]['content'][:40]!r}: {error}") from error

@@ -1,126 +1,127 @@
 """Find a Hugging Face model's files, and read its config, tokenizer and tensors. No remote code runs."""
 
-import json
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import errors, snapshot_download
 from huggingface_hub.utils import disable_progress_bars
-from safetensors import safe_open
-from torch import Tensor
 
-from exporter.families import FAMILIES, Family
+from exporter.adapter import ADAPTER_CONFIG, Adapted
+from exporter.architecture import read_architecture
 from exporter.options import Location
+from exporter.reading import read_json, reading
+from exporter.weights import Weights, weight_files
 from runtime_cpu.errors import InputError, require
 from runtime_cpu.vocabulary import Vocabulary
 
-_SMALL_FILES = ["*config.json", "tokenizer*", "*tokens*.json", "vocab.json", "merges.txt", "chat_template.jinja"]
-_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+_SMALL_FILES = ["*config.json", "tokenizer*", "*tokens*.json", "vocab.json", "merges.txt", "chat_template.*"]
+_TOKENIZERS = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
-@contextmanager
-def _reading(what: str) -> Iterator[None]:
-    """The libraries raise many kinds of error, some over many lines, for one cause: an unusable file."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"cannot read {what}: {str(error)[:300]}") from error
+class Repository:
+    """A folder, or a model on the hub whose files are fetched when they are needed."""
 
-
-def _json(path: Path) -> dict[str, Any]:
-    with _reading(str(path)):
-        return dict(json.loads(path.read_bytes()))
-
-
-def parse_config(path: Path) -> tuple[Family, Any]:
-    """A config.json as transformers reads it, with its family. Refuses what we do not implement."""
-    raw = _json(path)
-    kind = str(raw.get("model_type"))
-    require(kind in FAMILIES, f"model type {kind!r} is not supported; supported types: {', '.join(FAMILIES)}")
-    require("AutoModelForCausalLM" not in raw.get("auto_map", ()), "this model needs its own code, which is never run")
-    for key, allowed in FAMILIES[kind].required.items():
-        require(key not in raw or raw[key] in allowed, f"the setting {key} = {raw.get(key)!r} is not supported")
-    from transformers import CONFIG_MAPPING
-
-    with _reading(str(path)):
-        return FAMILIES[kind], CONFIG_MAPPING[kind].from_dict(raw)
-
-
-class Checkpoint:
-    """A model on the hub or in a folder. Weights are fetched when they are first needed."""
-
-    def __init__(self, model: Location) -> None:
-        self._model = os.fspath(model)
-        self._local = Path(model).expanduser().is_dir()
+    def __init__(self, model: Location, revision: str | None = None) -> None:
+        self.model, self._revision, path = os.fspath(model), revision, Path(model).expanduser()
+        self._local = path.is_dir()
+        if self._local:
+            require(revision is None, f"--revision is for a hub id, and {model} is a folder")
+        else:
+            require(not (self.model.startswith((".", "/", "~")) or path.exists()), f"the model {model} is not a folder")
+        self.name = path.resolve().name if self._local else self.model.rpartition("/")[2]
         self.folder = self._fetch(_SMALL_FILES)
-        self.name = self.folder.resolve().name if self._local else self._model.rpartition("/")[2]
-        require((self.folder / "config.json").is_file(), f"{self._model} has no config.json")
-        self.family, self.config = parse_config(self.folder / "config.json")
-        self._files: dict[str, Path] = {}
 
     def _fetch(self, patterns: list[str]) -> Path:
         if self._local:
-            return Path(self._model).expanduser()
-        hub_id = not self._model.startswith((".", "/", "~")) and not Path(self._model).exists()
-        require(hub_id, f"the model {self._model} is not a folder")
-        quiet = nullcontext() if patterns is _WEIGHT_FILES and sys.stderr.isatty() else disable_progress_bars()
-        with _reading(f"{self._model}, which is no folder here, from the Hugging Face hub"), quiet:
-            return Path(snapshot_download(self._model, allow_patterns=patterns))
+            return Path(self.model).expanduser()
+        quiet = nullcontext() if patterns is not _SMALL_FILES and sys.stderr.isatty() else disable_progress_bars()
+        with reading(f"{self.model}, which is no folder here, from the Hugging Face hub"), quiet:
+            try:
+                return Path(snapshot_download(self.model, revision=self._revision, allow_patterns=patterns))
+            except errors.GatedRepoError as error:
+                raise InputError(f"{self.model} is gated: accept its terms on its hub page, then {_LOG_IN}") from error
+            except errors.RevisionNotFoundError as error:
+                raise InputError(f"{self.model} has no revision {self._revision}") from error
+            except errors.RepositoryNotFoundError as error:
+                raise InputError(f"{self.model} is no folder and no public hub model; if private, {_LOG_IN}") from error
+            except errors.LocalEntryNotFoundError as error:
+                raise InputError(
+                    f"{self.model} is no folder here and is not cached, and the Hugging Face hub is out of reach: "
+                    "connect and unset HF_HUB_OFFLINE, or give a folder that `hf download` filled"
+                ) from error
+
+    def weight_files(self, safe: str, pickled: str) -> list[Path]:
+        """The files of the first of these two stems that the repository has."""
+        for stem, suffix in ((safe, ".safetensors"), (pickled, ".bin")):
+            folder = self._fetch([stem + suffix, f"{stem}-*{suffix}", f"{stem}{suffix}.index.json"])
+            if files := weight_files(folder / (stem + suffix)):
+                return files
+        raise InputError(f"{self.model} has no {safe}.safetensors or {pickled}.bin")
+
+
+class Checkpoint:
+    """A model, or a PEFT adapter together with the model that it names."""
+
+    def __init__(self, repository: Repository) -> None:
+        self._base, self._adapter, self.name = repository, None, repository.name
+        self.adapter_settings: dict[str, Any] = {}
+        if (repository.folder / ADAPTER_CONFIG).is_file():
+            self._adapter, settings = repository, read_json(repository.folder / ADAPTER_CONFIG)
+            Adapted.check(settings)
+            self.adapter_settings = settings
+            if not any(repository.folder.glob("model*.safetensors*")):
+                self._base = Repository(settings["base_model_name_or_path"], settings.get("revision"))
+        require((self._base.folder / "config.json").is_file(), f"{self._base.model} has no config.json")
+        self.architecture = read_architecture(self._base.folder / "config.json")
 
     def vocabulary(self) -> Vocabulary:
-        from transformers import AutoTokenizer
+        holders = [each for each in (self._adapter, self._base) if each and _has_tokenizer(each.folder)]
+        require(holders, f"{self._base.model} has no tokenizer.json")
+        return read_vocabulary(holders[0].folder, self._base.folder, self.architecture.source)
 
-        files = ("tokenizer.json", "tokenizer.model", "vocab.json")
-        require(any((self.folder / name).is_file() for name in files), f"{self._model} has no tokenizer.json")
-        with _reading(f"the tokenizer of {self._model}"):
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, config=self.config, trust_remote_code=False)
-            backend = tokenizer.backend_tokenizer
-        require(
-            max(backend.get_vocab().values()) < self.config.vocab_size,
-            f"the tokenizer has more tokens than the model's {self.config.vocab_size}",
-        )
-        generation = self.folder / "generation_config.json"
-        stops: list[Any] = [
-            _json(generation).get("eos_token_id") if generation.is_file() else None,
-            self.config.eos_token_id,
-        ]
-        stops = [token for ids in [*stops, tokenizer.eos_token_id] for token in (ids if type(ids) is list else [ids])]
-        template = tokenizer.chat_template
-        return Vocabulary(
-            backend.to_str(),
-            tuple(dict.fromkeys(token for token in stops if token in range(self.config.vocab_size))),
-            template.get("default") if isinstance(template, dict) else template,
-            {key: token for key, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
-        )
+    @cached_property
+    def weights(self) -> Weights:
+        family = self.architecture.family
+        weights = Weights(self._base.weight_files("model", "pytorch_model"), family)
+        if self._adapter is None:
+            return weights
+        changes = Weights(self._adapter.weight_files("adapter_model", "adapter_model"), family, "base_model.model.")
+        return Adapted(weights, changes, self.adapter_settings)
 
-    @property
-    def files(self) -> dict[str, Path]:
-        """The file that holds each tensor."""
-        if not self._files:
-            folder = self._fetch(_WEIGHT_FILES)
-            paths, index = [folder / "model.safetensors"], folder / "model.safetensors.index.json"
-            if not paths[0].is_file():
-                require(index.is_file(), f"{self._model} has no model.safetensors; other weight files are not read")
-                with _reading(str(index)):
-                    paths = [folder / name for name in set(_json(index)["weight_map"].values())]
-            for path in paths:
-                with _reading(str(path)), safe_open(path, "pt") as file:
-                    self._files.update(dict.fromkeys(file.keys(), path))
-        return self._files
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        require(name in self.files, f"the checkpoint has no tensor {name}")
-        with _reading(name), safe_open(self.files[name], "pt") as file:
-            tensor = file.get_tensor(name)
-        require(tensor.shape == shape, f"{name} is {list(tensor.shape)}, but config.json implies {list(shape)}")
-        plain = tensor.dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-        require(plain, f"{name} is stored as {tensor.dtype}; quantized checkpoints are not supported")
-        require(all(map(torch.isfinite, tensor.aminmax())), f"{name} holds values that are not finite")
-        return tensor.float()
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _TOKENIZERS)
+
+
+def read_vocabulary(folder: Path, model_folder: Path, source: Any) -> Vocabulary:
+    from transformers import AutoTokenizer
+
+    with reading(f"the tokenizer in {folder}"):
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=source, trust_remote_code=False)
+        backend = tokenizer.backend_tokenizer
+    # Gemma's text models list one image token more than they have rows.
+    ordinary = backend.get_vocab(with_added_tokens=False).values()
+    added = [token for token, entry in backend.get_added_tokens_decoder().items() if not entry.special]
+    require(
+        max([*ordinary, *added]) < source.vocab_size,
+        f"the tokenizer has more tokens than the model's {source.vocab_size}",
+    )
+    configs = [
+        read_json(path)
+        for path in (model_folder / "generation_config.json", model_folder / "config.json")
+        if path.is_file()
+    ]
+    stops: list[Any] = [*(each.get("eos_token_id") for each in configs), source.eos_token_id, tokenizer.eos_token_id]
+    stops = [token for ids in stops for token in (ids if type(ids) is list else [ids])]
+    template = tokenizer.chat_template
+    return Vocabulary(
+        backend.to_str(),
+        tuple(dict.fromkeys(token for token in stops if token in range(source.vocab_size))),
+        template.get("default") if isinstance(template, dict) else template,
+        {key: token for key, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
+    )

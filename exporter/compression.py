@@ -1,41 +1,97 @@
 """The stages that turn the original into the compressed decoder."""
 
-from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
+from functools import cached_property
 
 from torch import Tensor
 
+from exporter import cluster
+from exporter.backward import backward_pass
 from exporter.fitting import fit
 from exporter.layout import Layout
-from exporter.options import EFFORTS, Options
+from exporter.methods import METHODS, block_score, importance
+from exporter.options import EFFORTS
+from exporter.planning import plan_ratio, proportional_losses
+from exporter.ratio_search import search_scores
+from exporter.recovery import recover
 from exporter.sensitivity import Sensitivity, measure
-from exporter.training import Teacher, recover, tune
+from exporter.sizing import Planner
+from exporter.tables import predict_tables
+from exporter.training import Teacher, tune
+from exporter.truncation import truncate
+from exporter.workspace import Workspace
 from runtime_cpu.description import Decoder
 
+_WORTH_ADVISING = 1.5
 
-def compress(
-    original: Decoder,
-    plan: Callable[[Sensitivity], Layout],
-    calibration: Tensor,
-    training: Tensor,
-    options: Options,
-    scratch: Path,
-) -> Decoder:
-    effort, seed = EFFORTS[options.effort], options.seed
-    windows = calibration[: effort.fitting_windows]
-    found = measure(original, windows, scratch, seed)
-    layout, model, steps = plan(found), original, effort.steps
-    teacher = Teacher(original, training, steps, seed) if steps else None
 
-    if options.method == "svd-llm" or not layout.quantized:
-        model = fit(original, layout.in_floats(), windows, found, options.method, seed)
-        if teacher and layout.factored:
+class Compression:
+    """What the exports of one original have in common, each part computed when it is first needed."""
+
+    def __init__(self, original: Decoder, planner: Planner, calibration: Tensor, training: Tensor, work: Workspace):
+        self._original, self._options, self._training, self._work = original, planner.options, training, work
+        self._effort = EFFORTS[planner.options.effort]
+        self._windows = cluster.mine(calibration[: max(self._effort.fitting_windows, cluster.world())])
+        self.advice: str | None = None
+        """Set if `--size` would clearly do better with the same bytes."""
+
+    @cached_property
+    def _found(self) -> Sensitivity:
+        options = self._options
+        return measure(self._original, self._windows, self._work / "original", options.seed, options.method == "auto")
+
+    @cached_property
+    def _teacher(self) -> Teacher:
+        return Teacher(self._original, self._training, self._effort.steps, self._options.seed, self._work / "teacher")
+
+    def run(self, planner: Planner) -> Decoder:
+        options, steps, work = planner.options, self._effort.steps, self._work / "-".join(planner.options.targets)
+        model, recovering = self._original, steps > 0 and planner.shape.factored is None
+        if options.method == "auto":
+            layout, found = self._plan(planner), self._found
+            if not layout.quantized:
+                model = fit(model, layout, self._windows, found, work / "factors", options.seed)
+            recovering &= not layout.quantized
+        else:
+            layout, model = self._truncate(planner, work)
+        if recovering and layout.factored:
             steps = steps // 2 if layout.quantized else steps
-            model = recover(model, teacher, steps)
+            model = recover(model, self._teacher, steps, options.recovery_order, work / "recovery")
             if not layout.quantized:
                 return model
         if layout.quantized:
-            found = measure(model, windows, scratch, seed)
-    if layout.quantized:
-        model = fit(model, layout, windows, found, "auto", seed)
-    return tune(model, teacher, steps) if teacher else model
+            if options.method != "auto":
+                found = measure(model, self._windows, work / "factored", options.seed, predict=False)
+            model = fit(model, layout, self._windows, found, work / "codes", options.seed)
+        return tune(model, self._teacher, steps, layout.stock, work / "tuning") if steps else model
+
+    def _plan(self, planner: Planner) -> Layout:
+        losses, rows_loss = self._found.losses(), predict_tables(self._original, self._found.table, planner.stock)
+        layout = planner.plan(losses, rows_loss)
+        if not planner.by_bytes and planner.gain_from_size(layout, losses, rows_loss) > _WORTH_ADVISING:
+            size = planner.file_bytes(layout) / 1e6
+            self.advice = f"--size {size:.3g}MB, in place of --bits and --ratio, should give a clearly better model"
+        return layout
+
+    def _truncate(self, planner: Planner, work: Workspace) -> tuple[Layout, Decoder]:
+        original, options, shape, layout = self._original, planner.options, planner.shape, planner.plan()
+        method, importances = METHODS[options.method], work / "importance"
+        found = None if layout.cache == original.config.full_cache else self._found
+        if method.fisher_rows or method.by_importance:
+            backward_pass(original, self._windows, importances, options.seed, importance)
+
+        def factored(layout: Layout, name: str) -> Decoder:
+            return truncate(original, layout, self._windows, method, work / name, importances, found)
+
+        def plan(scores: list[float]) -> Layout:
+            return plan_ratio(shape, options, proportional_losses(shape, scores, 1 - options.removed))
+
+        def search() -> dict[str, Tensor]:
+            whole = factored(replace(layout, blocks=(shape.full_ranks(layout.cache),) * shape.blocks), "full-rank")
+            trials = options.search_trials
+            return {"scores": search_scores(original, whole, scores, plan, self._windows, trials, options.seed)}
+
+        if method.by_importance and layout.factored:
+            scores = [block_score(importances.load(index)) for index in range(shape.blocks)]
+            layout = plan(work.once("scores", search)["scores"].tolist() if options.search_trials else scores)
+        return layout, factored(layout, "factors")

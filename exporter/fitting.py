@@ -1,148 +1,122 @@
 """Compress a decoder one block at a time, with the original's activations running beside the compressed ones."""
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from exporter import cluster
 from exporter.attention import AttentionNet
-from exporter.cache_projection import Projection, project_cache
-from exporter.layer_fitting import as_floats, factor, fit_matrices
+from exporter.cluster import Tensors
+from exporter.devices import fast_dtype, halves, here, seeded
+from exporter.ends import EndsNet
+from exporter.layer_fitting import fit_segments
 from exporter.layout import Form, Layout, needs_rotation
+from exporter.memory import in_batches
 from exporter.moments import Moments, average, balance, cross, gram
-from exporter.network import (
-    BlockNet,
-    EndsNet,
-    InletNet,
-    LinearNet,
-    fast_dtype,
-    halves,
-    in_batches,
-    rotate,
-    run_block,
-)
+from exporter.network import BlockNet, InletNet, LinearNet, rotate
 from exporter.prediction import column_demands
-from exporter.progress import track
+from exporter.reference import Reference, Seen
 from exporter.sensitivity import Sensitivity
+from exporter.stored import StoredBlocks, pack, unpack
 from exporter.tables import quantize_tables, random_signs
+from exporter.workspace import Workspace
+from quant.formats import FLOAT16
 from quant.solvers.ldlq import damp
-from runtime_cpu.description import NORMED, READERS, Block, Decoder, Inlet, Linear
+from runtime_cpu.description import NORMED, Block, Decoder, Inlet, Linear
 
 _RIDGE = 1.0  # only the strong directions of the input are corrected; the weak ones would fit noise
 
 
-@dataclass(frozen=True)
-class _Seen:
-    """What went into and came out of one of the original's stages, each [tokens, width]."""
-
-    source: Tensor
-    residual: Tensor
-    outputs: list[Tensor]
-
-
-def fit(original: Decoder, layout: Layout, windows: Tensor, found: Sensitivity, method: str, seed: int) -> Decoder:
-    generator, dtype = torch.Generator().manual_seed(seed), fast_dtype()
-    decoder = quantize_tables(original, layout, found.table, generator)
-    reference, hidden = (EndsNet(model, torch.float32).embed(windows) for model in (original, decoder))
-    blocks = []
-    for index in track(range(len(layout.blocks)), "Quantizing" if layout.quantized else "Factoring"):
-        net = BlockNet(original.config, original.blocks[index], dtype)
-        fitter = _BlockFitter(net, layout.blocks[index], found.block(index), generator)
-        reference = fitter.observe(reference)
-        if net.attend.latent is None and layout.cache != original.config.full_cache:
-            fitter.narrow_cache(layout)
-        if method == "svd-llm":
-            fitter.whiten_and_truncate()
-        else:
-            attend = partial(in_batches, AttentionNet(original.config, fitter.latent, dtype))
-            hidden = run_block(hidden, original.config, fitter.fit_stage, attend)
-        blocks.append(Block(fitter.inlets, fitter.linears, fitter.latent))
+def fit(original: Decoder, layout: Layout, windows: Tensor, found: Sensitivity, work: Workspace, seed: int) -> Decoder:
+    generator, blocks = seeded(seed), StoredBlocks(work, original.config, len(layout.blocks))
+    decoder = quantize_tables(original, layout, found.table, generator, work)
+    wanted, hidden = (in_batches(EndsNet(model, torch.float32).embed, windows) for model in (original, decoder))
+    label, state = "Quantizing" if layout.quantized else "Factoring", {"wanted": wanted, "hidden": hidden}
+    for index in work.steps(label, len(blocks), state, generator):
+        reference, measured = Reference(BlockNet(original, index, fast_dtype()), wanted), found.block(index)
+        reference.narrow_cache(layout, measured)
+        fitter = _BlockFitter(reference, layout.blocks[index], layout.stock, measured, generator)
+        attend = AttentionNet(original.config, index, reference.latent, fast_dtype())
+        hidden.copy_(reference.net(hidden, fitter.fit_stage, attend, in_batches))
+        wanted.copy_(reference.output)
+        blocks[index] = Block(fitter.inlets, fitter.linears, reference.latent, reference.net.block.norms)
+        del reference, fitter, measured
     return replace(decoder, blocks=blocks)
 
 
 class _BlockFitter:
-    def __init__(self, net: BlockNet, forms: dict[str, Form], found: dict[str, Tensor], generator: torch.Generator):
-        self.net, self.forms, self.found, self.generator = net, forms, found, generator
+    """A stock layout has no room for new biases, for rotations, or for a gain that no norm or layer can absorb."""
+
+    def __init__(
+        self, reference: Reference, forms: dict[str, Form], stock: bool, found: Tensors, generator: torch.Generator
+    ) -> None:
+        self.reference, self.forms, self.stock, self.found, self.generator = reference, forms, stock, found, generator
         self.inlets: dict[str, Inlet] = {}
         self.linears: dict[str, Linear] = {}
-        self.latent = net.attend.latent
-        self.seen: dict[str, _Seen] = {}
-        self.projections: dict[str, Projection] = {}
-
-    def observe(self, hidden: Tensor) -> Tensor:
-        """Run the original block and remember its stages."""
-
-        def stage(inlet: str, source: Tensor, residual: Tensor) -> list[Tensor]:
-            source = source.to(self.net.dtype)
-            outputs = self.net.stage(inlet, source, residual)
-            self.seen[inlet] = _Seen(source.flatten(0, 1), residual.flatten(0, 1), [y.flatten(0, 1) for y in outputs])
-            return outputs
-
-        return run_block(hidden, self.net.config, stage, partial(in_batches, self.net.attend))
-
-    def narrow_cache(self, layout: Layout) -> None:
-        """Choose the cache's projection. From here on, layers k and v are fitted to their projected outputs."""
-        outputs = self.seen["attention"].outputs
-        moments = {"k": gram(outputs[1], self.found["attention"]), "v": gram(outputs[2], self.found["attention"])}
-        self.latent, self.projections = project_cache(
-            self.net.config, layout.cache, moments, self.found, layout.expansion
-        )
-        for place, (name, projection) in enumerate(self.projections.items(), 1):
-            outputs[place] = functional.linear(outputs[place].float(), projection.down).to(self.net.dtype)
-            self.found[name] = projection.up.T @ self.found[name] @ projection.up
-
-    def _projected(self, name: str, rows: Tensor) -> Tensor:
-        return self.projections[name].down @ rows if name in self.projections else rows
-
-    def _weights(self, inlet: str) -> dict[str, Tensor]:
-        """The original's matrices, with the inlet's gain folded in."""
-        gain = self.net.inlets[inlet].value()
-        return {name: self._projected(name, self.net.linears[name].dense()) * gain for name in READERS[inlet]}
-
-    def whiten_and_truncate(self) -> None:
-        """SVD-LLM as published: every layer by itself, on the original's inputs, with nothing weighted."""
-        for inlet, seen in self.seen.items():
-            moment = gram(seen.source, torch.full([len(seen.source)], 1 / len(seen.source))).double()
-            floor = 1e-4 * (moment.diagonal() + moment.diagonal().median()) + 1e-20  # for singular moments
-            self.inlets[inlet] = Inlet(halves(torch.ones(len(moment))))
-            for name, weight in self._weights(inlet).items():
-                rank, bias, unweighted = (
-                    self.forms[name].rank,
-                    self.net.linears[name].bias,
-                    torch.eye(len(weight)).double(),
-                )
-                matrices = as_floats(
-                    *factor(weight, moment + floor.diag(), unweighted, rank)[::-1] if rank else [weight]
-                )
-                self.linears[name] = Linear((matrices,), None if bias is None else halves(self._projected(name, bias)))
 
     def fit_stage(self, inlet: str, source: Tensor, residual: Tensor) -> list[Tensor]:
         """Build an inlet's layers so that they give the original's outputs from these compressed inputs."""
-        source = source.to(self.net.dtype)
-        x, seen, tokens = source.flatten(0, 1), self.seen.pop(inlet), self.found[inlet]
-        weights, moments = self._weights(inlet), Moments.of(x, tokens)
+        net, tokens = self.reference.net, here(self.found[inlet])
+        source = source if source.dtype == net.dtype else in_batches(lambda x: x.to(net.dtype), source)
+        wanted = self._wanted(inlet, self.reference.seen.pop(inlet), residual)
+        biased = not self.stock or all(net.linears[name].bias is not None for name in wanted)
+        segments = self._solve(inlet, source, wanted, tokens, biased)
+        gained, outputs = in_batches(InletNet(self.inlets[inlet]), source), []
+        for name, target in wanted.items():
+            self.linears[name] = linear = Linear(segments[name])
+            outputs.append(output := in_batches(LinearNet(linear, net.dtype, self.inlets[inlet].rotated), gained))
+            if biased:
+                bias = average(target.flatten(0, 1), tokens) - average(output.flatten(0, 1), tokens)
+                self.linears[name] = replace(linear, bias=halves(bias))
+                output.add_(bias.to(output))
+        return outputs
+
+    def _wanted(self, inlet: str, seen: Seen, residual: Tensor) -> Tensors:
+        """A layer that adds straight to the residual can also undo the error already there."""
+        if inlet in NORMED or self.reference.net.config.post_norms:
+            return seen.outputs
+        return {
+            name: in_batches(lambda y, good, ours: (good - ours).add_(y), output, seen.residual, residual, out=output)
+            for name, output in seen.outputs.items()
+        }
+
+    def _solve(self, inlet: str, source: Tensor, wanted: Tensors, tokens: Tensor, biased: bool) -> dict[str, tuple]:
+        x, weights = source.flatten(0, 1), self.reference.weights(inlet)
+        moments = Moments.of(x, tokens) if biased else Moments(torch.zeros(x.shape[1]), gram(x, tokens))
         rotated = needs_rotation([self.forms[name].format for name in weights])
-        gain = balance(moments.powers, column_demands(weights, self.found)) * random_signs(x.shape[1], self.generator)
+        gain = balance(moments.powers, column_demands(weights, self.found))
+        if not self.stock:
+            gain *= random_signs(len(gain), self.generator)
+        elif inlet == "attended":
+            gain.fill_(1)
         self.inlets[inlet] = Inlet(halves(gain), rotated)
 
         def turn(rows: Tensor) -> Tensor:
             return rotate(rows) if rotated else rows
 
-        covariance = turn(turn(moments.covariance * gain * gain[:, None]).T)
-        ridge = torch.linalg.cholesky(damp(covariance, _RIDGE))
-        gained, outputs = InletNet(self.inlets[inlet])(source), []
-        for (name, weight), wanted in zip(weights.items(), seen.outputs, strict=True):
-            if inlet not in NORMED:  # this layer adds to the residual, so it can also undo the error already there
-                wanted = (seen.residual - residual.flatten(0, 1)).add_(wanted).to(x.dtype)
-            missed = wanted - functional.linear(x, weight.to(x.dtype))
-            missed -= average(missed, tokens).to(x.dtype)
-            slope = turn(cross(missed, x, tokens) * gain)
-            weight = turn(weight / gain) + torch.cholesky_solve(slope.T, ridge).T
-            linear = Linear((fit_matrices(weight, self.forms[name], covariance, self.found[name], self.generator),))
-            output = LinearNet(linear, x.dtype, rotated)(gained)
-            bias = average(wanted, tokens) - average(output.flatten(0, 1), tokens)
-            self.linears[name] = replace(linear, bias=halves(bias))
-            outputs.append(output.add_(bias.to(x.dtype)))
-        return outputs
+        covariance = turn(turn(moments.covariance.mul_(gain).mul_(gain[:, None])).T)
+        ridge = cache(lambda: torch.linalg.cholesky(damp(covariance, _RIDGE)))
+        del moments
+
+        def job(name: str, slope: Tensor, signs: Tensor) -> Tensors:
+            weight = turn(weights.pop(name) / gain) + torch.cholesky_solve(turn(slope.mul_(gain)).T, ridge()).T
+            segments = fit_segments(weight, self.forms[name], covariance, here(self.found[name]), signs)
+            return {key: value for at, segment in enumerate(segments) for key, value in pack(segment, str(at)).items()}
+
+        jobs = []
+        for name, weight in weights.items():
+            form, rounded = self.forms[name], weight.to(x.dtype)
+            missed = in_batches(lambda y, x, w=rounded: y - functional.linear(x, w), wanted[name], source).flatten(0, 1)
+            if biased:
+                missed -= average(missed, tokens).to(missed)
+            signs = random_signs(0 if form.format is FLOAT16 else form.rank or 0, self.generator)
+            jobs.append(partial(job, name, cross(missed, x, tokens), signs))
+        del missed, rounded, weight
+        results = cluster.share(jobs, [weight.numel() for weight in weights.values()])
+        return {
+            name: tuple(unpack(result, str(at)) for at in range(len(self.forms[name].segments())))
+            for name, result in zip(wanted, results, strict=True)
+        }

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from exporter.devices import array, precise, tensor
 from exporter.factoring import whitened_svd
 from exporter.layout import Form
 from exporter.moments import INPUT_DAMPING, OUTPUT_DAMPING
 from exporter.network import rotate
-from exporter.tables import random_signs
 from quant.formats import FLOAT16
 from quant.matrix import Matrix
 from quant.solvers.ldlq import damp, quantize
@@ -16,10 +16,19 @@ from quant.solvers.ldlq import damp, quantize
 _ROUNDING_DAMPING = 0.4
 
 
-def fit_matrices(
-    weight: Tensor, form: Form, inputs: Tensor, outputs: Tensor, generator: torch.Generator
-) -> tuple[Matrix, ...]:
-    """The whole matrix or its two factors, from the undamped H and G."""
+def fit_segments(
+    weight: Tensor, form: Form, inputs: Tensor, outputs: Tensor, signs: Tensor
+) -> tuple[tuple[Matrix, ...], ...]:
+    """From the undamped H and G, and a random sign for each component. A segment fits what those before it leave."""
+    segments: list[tuple[Matrix, ...]] = []
+    for part in form.segments():
+        if segments:
+            weight = weight - tensor(segments[-1][1].dense()) @ tensor(segments[-1][0].dense())
+        segments.append(_fit_matrices(weight, part, inputs, outputs, signs[: part.rank]))
+    return tuple(segments)
+
+
+def _fit_matrices(weight: Tensor, form: Form, inputs: Tensor, outputs: Tensor, signs: Tensor) -> tuple[Matrix, ...]:
     inputs = damp(inputs, INPUT_DAMPING)
     if form.rank is None:
         return (quantize(weight, form.format, inputs, outputs, _ROUNDING_DAMPING),)
@@ -29,14 +38,14 @@ def fit_matrices(
         return as_floats(down, up)
 
     # A rotation between the factors costs nothing to run, and evens out both them and the int8 latent.
-    signs = random_signs(form.rank, generator)
     up, down = rotate(up * signs), rotate(down.T * signs).T
     first = quantize(down, form.format, inputs, up.T @ weighting @ up)
+    del weighting
     # Solve the second factor again for the first as it was rounded.
-    down = torch.from_numpy(first.dense())
+    down = tensor(first.dense())
     carried = down @ inputs
     latent = carried @ down.T
-    up = torch.linalg.solve(damp(latent.double(), 1e-4), (carried @ weight.T).double()).T
+    up = torch.linalg.solve(damp(precise(latent), 1e-4), precise(carried @ weight.T)).T
     return first, quantize(up, form.format, damp(latent), outputs, _ROUNDING_DAMPING)
 
 
@@ -49,4 +58,4 @@ def factor(weight: Tensor, inputs: Tensor, outputs: Tensor, rank: int) -> tuple[
 
 
 def as_floats(*weights: Tensor) -> tuple[Matrix, ...]:
-    return tuple(Matrix.from_floats(weight.float().numpy()) for weight in weights)
+    return tuple(Matrix.from_floats(array(weight.float())) for weight in weights)

@@ -1,13 +1,25 @@
-"""Weighted second moments of activations and gradients."""
+"""Weighted second moments of activations and gradients, averaged over the processes."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from exporter import cluster
+from exporter.devices import here, precise
+
 INPUT_DAMPING = OUTPUT_DAMPING = 0.1
 """Well above the customary 1%: small eigenvalues of sampled moments do not carry over to other text."""
 _CHUNK, _STRIP = 2048, 384
+
+
+def _chunks(*inputs: Tensor) -> Iterator[Iterator[Tensor]]:
+    return (map(here, parts) for parts in zip(*(values.split(_CHUNK) for values in inputs), strict=True))
+
+
+def evenly(x: Tensor) -> Tensor:
+    return torch.full([len(x)], 1 / len(x))
 
 
 def gram(x: Tensor, weights: Tensor, centre: Tensor | float = 0.0) -> Tensor:
@@ -18,33 +30,31 @@ def gram(x: Tensor, weights: Tensor, centre: Tensor | float = 0.0) -> Tensor:
     # Rounding the inputs keeps the result positive; rounding the sums, as a bfloat16 product does, would not.
     matmul.fp32_precision = "bf16" if x.dtype == torch.bfloat16 else before
     try:
-        for rows, row_weights in zip(x.split(_CHUNK), weights.split(_CHUNK), strict=True):
+        for rows, row_weights in _chunks(x, weights):
             rows = (rows.float() - centre).mul_(row_weights.sqrt()[:, None])
             for start in range(0, x.shape[1], _STRIP):  # only the upper triangle
                 total[start : start + _STRIP, start:] += rows[:, start : start + _STRIP].T @ rows[:, start:]
     finally:
         matmul.fp32_precision = before
-    return total.triu() + total.triu(1).T
+    return cluster.mean(total.triu_().add_(total.triu(1).T))
 
 
 def cross(y: Tensor, x: Tensor, weights: Tensor) -> Tensor:
     """Σₜ wₜ yₜ xₜᵀ, in float32."""
     total = torch.zeros(y.shape[1], x.shape[1])
-    for left, right, row_weights in zip(y.split(_CHUNK), x.split(_CHUNK), weights.split(_CHUNK), strict=True):
+    for left, right, row_weights in _chunks(y, x, weights):
         total += (left * row_weights[:, None].to(left.dtype)).to(x.dtype).T @ right
-    return total
+    return cluster.mean(total)
 
 
-def average(x: Tensor, weights: Tensor) -> Tensor:
-    """Σₜ wₜ xₜ, in float32."""
-    return torch.stack([w @ rows.float() for rows, w in zip(x.split(_CHUNK), weights.split(_CHUNK), strict=True)]).sum(
-        0
-    )
+def average(x: Tensor, weights: Tensor, of: Callable[[Tensor], Tensor] = lambda rows: rows) -> Tensor:
+    """Σₜ wₜ of(xₜ), in float32."""
+    return cluster.mean(torch.stack([w @ of(rows.float()) for rows, w in _chunks(x, weights)]).sum(0))
 
 
 def energies(x: Tensor) -> Tensor:
     """‖xₜ‖² for each token."""
-    return torch.cat([torch.linalg.vector_norm(rows.float(), dim=1).square() for rows in x.split(_CHUNK)])
+    return torch.cat([torch.linalg.vector_norm(rows.float(), dim=1).square() for (rows,) in _chunks(x)])
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,6 @@ def balance(powers: Tensor, demands: Tensor) -> Tensor:
     `demands` are the columns' squared norms, which LDLQ wants even. `powers` are the input's mean squares, which
     int8 activations want even. The exponents are a measured compromise.
     """
-    powers, demands = (v.double().clamp(min=1e-4 * v[v > 0].median().nan_to_num(1).item()) for v in (powers, demands))
+    powers, demands = (precise(v).clamp(min=1e-4 * v[v > 0].median().nan_to_num(1).item()) for v in (powers, demands))
     logs = 0.4 * demands.log() - 0.1 * powers.log()
     return (logs - logs.mean()).clamp(-5, 5).exp().half().float()

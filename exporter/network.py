@@ -3,8 +3,9 @@
 Rotations are folded into the matrices that follow them. The residual stream is always float32.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -13,42 +14,35 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
+from exporter import cluster
 from exporter.attention import AttentionNet
-from exporter.progress import track
+from exporter.devices import array, halves, tensor
 from quant.matrix import Matrix
 from quant.rotation import kronecker_factors
-from runtime_cpu.description import READERS, Block, Config, Decoder, Inlet, Linear, Table
-
-WINDOWS_AT_ONCE = 2
-_TABLE_ROWS = 4096
+from runtime_cpu.description import Block, Config, Decoder, Inlet, Linear
 
 Stage = Callable[[str, Tensor, Tensor], list[Tensor]]
 """From an inlet's name, its input before the gain, and the residual, to the outputs of the layers that read it."""
 
-
-def fast_dtype() -> torch.dtype:
-    """bfloat16 where the processor multiplies it natively, which is about four times as fast."""
-    capabilities = torch.cpu.get_capabilities()
-    return torch.bfloat16 if capabilities.get("avx512_bf16") or capabilities.get("bf16") else torch.float32
-
-
-def tensor(array: NDArray) -> Tensor:
-    """A float32 copy."""
-    return torch.from_numpy(array.astype(np.float32))
-
-
-def halves(values: Tensor) -> NDArray[np.float16]:
-    return values.detach().clamp(-65504, 65504).half().numpy()
+_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+    "silu": lambda gate, up: functional.silu(gate) * up,
+    "gelu": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
+    "relu": functional.relu,
+}
 
 
 def rotate(x: Tensor) -> Tensor:
     """`quant.rotation.rotate`, on PyTorch's threads."""
-    outer, inner = (torch.from_numpy(factor).to(x.dtype) for factor in kronecker_factors(x.shape[-1]))
+    outer, inner = (torch.as_tensor(factor, dtype=x.dtype) for factor in kronecker_factors(x.shape[-1]))
     return (outer @ (x.unflatten(-1, (len(outer), len(inner))) @ inner)).flatten(-2)
 
 
-def rms_norm(hidden: Tensor, config: Config) -> Tensor:
-    return hidden * (hidden.square().mean(-1, keepdim=True) + config.norm_epsilon).rsqrt()
+def _rms_norm(x: Tensor, epsilon: float) -> Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+
+
+def normalize(hidden: Tensor, config: Config) -> Tensor:
+    return _rms_norm(hidden - hidden.mean(-1, keepdim=True) if config.centred else hidden, config.norm_epsilon)
 
 
 class Multiplier(nn.Module):
@@ -79,8 +73,20 @@ class MatrixNet(nn.Module):
     def __init__(self, matrix: Matrix, dtype: torch.dtype, rotated: bool = False) -> None:
         super().__init__()
         self.matrix, self.scales = matrix, Multiplier(matrix.scales)
-        values = torch.from_numpy(np.require(matrix.levels(), requirements="W")).float().sub_(matrix.format.zero)
-        self.values = (rotate(values) if rotated else values).to(dtype)
+        self.dtype, self.rotated = dtype, rotated
+        self.shard: Tensor | None = None
+
+    @cached_property
+    def values(self) -> Tensor:
+        if self.shard is not None:
+            return cluster.unshard(self.shard, self.matrix.rows, self.matrix.columns)
+        values = torch.as_tensor(np.require(self.matrix.levels(), requirements="W")).float()
+        values = values - self.matrix.format.zero if self.matrix.format.zero else values
+        return (rotate(values) if self.rotated else values).to(self.dtype)
+
+    def release(self) -> None:
+        """Free the decoded values until they are next needed."""
+        self.__dict__.pop("values", None)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.scales(functional.linear(x, self.values))
@@ -89,7 +95,7 @@ class MatrixNet(nn.Module):
         return self.values.float() * self.scales.value()[:, None]
 
     def describe(self) -> Matrix:
-        return replace(self.matrix, scales=self.scales.value().detach().numpy().astype(bfloat16))
+        return replace(self.matrix, scales=array(self.scales.value()).astype(bfloat16))
 
 
 class LinearNet(nn.Module):
@@ -117,83 +123,59 @@ class LinearNet(nn.Module):
         return Linear(segments, None if self.bias is None else halves(self.bias))
 
 
-def run_block(hidden: Tensor, config: Config, stage: Stage, attend: Callable[..., Tensor]) -> Tensor:
-    """The wiring of a decoder block. Fitting supplies a `stage` that builds each layer as its input arrives."""
-    attended = attend(*stage("attention", rms_norm(hidden, config), hidden))
-    hidden = hidden + stage("attended", attended, hidden)[0]
-    gate, up = stage("mlp", rms_norm(hidden, config), hidden)
-    return hidden + stage("gated", functional.silu(gate) * up, hidden)[0]
+def _at_once(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    return function(*inputs)
 
 
 class BlockNet(nn.Module):
-    def __init__(self, config: Config, block: Block, dtype: torch.dtype) -> None:
+    def __init__(self, decoder: Decoder, index: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.config, self.dtype = config, dtype
+        self.config, self.block, self.dtype = decoder.config, (block := decoder.blocks[index]), dtype
         self.inlets = {key: InletNet(inlet) for key, inlet in block.inlets.items()}
         self.linears = {
             name: LinearNet(block.linears[name], dtype, block.inlets[key].rotated)
-            for key, names in READERS.items()
+            for key, names in self.config.readers.items()
             for name in names
         }
         self.parts = nn.ModuleDict({**self.inlets, **self.linears})
-        self.attend = AttentionNet(config, block.latent, dtype)
+        self.norms = {name: tensor(weight) for name, weight in block.norms.items()}
+        self.attend = AttentionNet(self.config, index, block.latent, dtype)
 
     def stage(self, inlet: str, source: Tensor, _residual: Tensor) -> list[Tensor]:
         x = self.inlets[inlet](source.to(self.dtype))
-        return [self.linears[name](x) for name in READERS[inlet]]
+        return [self.linears[name](x) for name in self.config.readers[inlet]]
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        return run_block(hidden, self.config, self.stage, self.attend)
+    def normed(self, name: str, output: Tensor) -> Tensor:
+        """A layer's output after its own norm, if it has one."""
+        if name not in self.norms:
+            return output
+        weight = self.norms[name]
+        epsilon = self.config.head_norm_epsilon if name in ("q", "k") else self.config.norm_epsilon
+        return (
+            (_rms_norm(output.float().unflatten(-1, (-1, len(weight))), epsilon) * weight).flatten(-2).to(output.dtype)
+        )
+
+    def forward(
+        self, hidden: Tensor, stage: Stage | None = None, attend: Callable | None = None, each: Callable = _at_once
+    ) -> Tensor:
+        """The wiring of a block. Fitting supplies a `stage` that builds each layer as its input arrives, and has
+        `each` apply the steps between them to a few windows at a time."""
+        stage, attend, norm = stage or self.stage, attend or self.attend, partial(normalize, config=self.config)
+
+        def attention(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            return attend(self.normed("q", queries), self.normed("k", keys), values)
+
+        def add(name: str, residual: Tensor, output: Tensor) -> Tensor:
+            return residual + self.normed(name, output)
+
+        attended = each(attention, *stage("attention", each(norm, hidden), hidden))
+        hidden = each(partial(add, "o"), hidden, *stage("attended", attended, hidden))
+        gated = each(_ACTIVATIONS[self.config.activation], *stage("mlp", each(norm, hidden), hidden))
+        return each(partial(add, "down"), hidden, *stage("gated", gated, hidden))
+
+    def matrices(self) -> list[MatrixNet]:
+        return [module for module in self.modules() if isinstance(module, MatrixNet)]
 
     def describe(self) -> Block:
         inlets = {key: inlet.describe() for key, inlet in self.inlets.items()}
-        return Block(inlets, {name: linear.describe() for name, linear in self.linears.items()}, self.attend.latent)
-
-
-class EndsNet(nn.Module):
-    """The embedding and the head. Their rows stay fixed, since training sees too few of the tokens."""
-
-    def __init__(self, decoder: Decoder, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.decoder, self.dtype = decoder, dtype
-        self.outlet, self.final = InletNet(decoder.outlet), InletNet(decoder.final)
-        self.embedding = self._rows(decoder.embedding)
-        self.head = self._rows(decoder.head) if decoder.head else self.embedding
-
-    def _rows(self, table: Table) -> Tensor:
-        pieces = (band.cut(at, at + _TABLE_ROWS) for band in table for at in range(0, band.rows, _TABLE_ROWS))
-        return torch.cat([MatrixNet(piece, torch.float32).dense().to(self.dtype) for piece in pieces])
-
-    def embed(self, ids: Tensor) -> Tensor:
-        rows = self.embedding[ids].float()
-        return self.outlet(rotate(rows) if self.outlet.rotated else rows)
-
-    def features(self, hidden: Tensor) -> Tensor:
-        """The last block's output as the head reads it."""
-        x = self.final(rms_norm(hidden, self.decoder.config))
-        return (rotate(x) if self.final.rotated else x).to(self.dtype)
-
-    def logits(self, features: Tensor) -> Tensor:
-        return functional.linear(features, self.head[: self.decoder.config.vocab])
-
-    def describe(self, blocks: list[Block]) -> Decoder:
-        return replace(self.decoder, outlet=self.outlet.describe(), blocks=blocks, final=self.final.describe())
-
-
-def block_nets(decoder: Decoder, dtype: torch.dtype) -> Iterator[BlockNet]:
-    return (BlockNet(decoder.config, block, dtype) for block in decoder.blocks)
-
-
-def in_batches(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """A few windows at a time, which keeps intermediate values in the processor's cache."""
-    return torch.cat([function(*batch) for batch in zip(*(x.split(WINDOWS_AT_ONCE) for x in inputs), strict=True)])
-
-
-def final_features(ends: EndsNet, windows: Tensor, label: str) -> Tensor:
-    """What the head reads for each token, with one block in memory at a time."""
-    hidden = ends.embed(windows)
-    for block in track(ends.decoder.blocks, label):
-        net = BlockNet(ends.decoder.config, block, ends.dtype)
-        for batch in hidden.split(WINDOWS_AT_ONCE):
-            batch.copy_(net(batch))
-    return in_batches(ends.features, hidden)
+        return replace(self.block, inlets=inlets, linears={key: net.describe() for key, net in self.linears.items()})

@@ -15,13 +15,23 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "target": ("gguf", "onnx"),
     "bits": (2, 3, 4, 8, 16),
     "codebook": ("e8p", "int"),
-    "method": ("auto", "svd-llm"),
-    "device": ("auto", "cpu"),
+    "method": ("auto", "svd-llm", "dipsvd", "asvd", "fwsvd", "svd"),
+    "recovery_order": ("uv", "vu"),
+    "device": ("auto", "cpu", "cuda", "mps"),
     "effort": ("none", "standard", "max"),
 }
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 Location = str | PathLike[str]
+
+
+def parse_bytes(option: str, value: str | int | None) -> int | None:
+    if value is None:
+        return None
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?((?:[kmg]i?)?)b?", str(value).strip().lower())
+    if not match:
+        raise InputError(f"--{option} takes bytes or a figure such as 55MB or 1.2GB, not {value!r}")
+    return math.floor(float(match[1]) * _UNITS[match[2]] + 1e-6)
 
 
 @dataclass(frozen=True)
@@ -42,6 +52,7 @@ class Options:
     """The command line's options. docs/commands.md describes each."""
 
     model: Location = DEFAULT_MODEL
+    revision: str | None = None
     target: str | list[str] | tuple[str, ...] = "gguf"
     output: Location | None = None
     bits: int | None = None
@@ -51,12 +62,16 @@ class Options:
     size: str | int | None = None
     codebook: str = "e8p"
     method: str = "auto"
+    search_trials: int = 0
     effort: str = "standard"
+    recovery_order: str = "uv"
     calibration: Location | None = None
     recovery_data: Location | None = None
     max_kl: float | None = None
     seed: int = 0
     device: str = "auto"
+    memory: str | int | None = None
+    report: Location | None = None
     dry_run: bool = False
     overwrite: bool = False
 
@@ -65,12 +80,15 @@ class Options:
         for name, allowed in CHOICES.items():
             for value in self.targets if name == "target" else [getattr(self, name)]:
                 known = value in allowed or (name == "bits" and value is None)
-                require(known, f"--{name} must be one of {', '.join(map(str, allowed))}, not {value}")
+                require(known, f"--{name.replace('_', '-')} must be one of {', '.join(map(str, allowed))}, not {value}")
         for name, share in (("ratio", self.ratio), ("kv-ratio", self.kv_ratio)):
             require(share is None or 0 <= share < 1, f"--{name} is the share removed, from 0 to below 1, not {share}")
         require(self.size_bytes is None or self.planned, "--size chooses bits and ranks: drop --bits and --ratio")
         require(self.method == "auto" or not self.planned, f"--method {self.method} needs --ratio or --bits")
         require(self.method == "auto" or not self.keep_whole, "--keep-whole needs --method auto")
+        require(self.search_trials >= 0, f"--search-trials must be 0 or more, not {self.search_trials}")
+        require(self.method == "dipsvd" or not self.search_trials, "--search-trials needs --method dipsvd")
+        parse_bytes("memory", self.memory)
         require(self.max_kl is None or self.max_kl >= 0, f"--max-kl must be 0 or more, not {self.max_kl}")
         require(0 <= self.seed < 2**63, f"--seed must be 0 or more and fit 63 bits, not {self.seed}")
 
@@ -95,17 +113,12 @@ class Options:
 
     @property
     def size_bytes(self) -> int | None:
-        if self.size is None:
-            return None
-        match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?((?:[kmg]i?)?)b?", str(self.size).strip().lower())
-        if not match:
-            raise InputError(f"--size takes bytes or a figure such as 55MB or 1.2GB, not {self.size!r}")
-        return math.floor(float(match[1]) * _UNITS[match[2]] + 1e-6)
+        return parse_bytes("size", self.size)
 
     def settings(self) -> dict[str, Any]:
         """What shaped the weights. Paths lose their folders, which are nobody else's business."""
         settings = asdict(self)
-        for name in ("model", "target", "output", "max_kl", "device", "dry_run", "overwrite"):
+        for name in ("model", "target", "output", "max_kl", "device", "memory", "report", "dry_run", "overwrite"):
             del settings[name]
         for name in ("calibration", "recovery_data"):
             settings[name] = settings[name] and Path(settings[name]).name

@@ -5,136 +5,140 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from exporter.checkpoint import Checkpoint
-from quant.matrix import STEP_COLUMNS, TILE_ROWS, Matrix, round_up
-from runtime_cpu.description import READERS, Block, Config, Decoder, Inlet, Linear
+from exporter.architecture import Architecture
+from exporter.devices import halves
+from exporter.weights import Weights
+from quant.matrix import Matrix
+from runtime_cpu.description import INLET_OF, Block, Decoder, Inlet, Linear
 from runtime_cpu.errors import require
-from runtime_cpu.validation import MAX_BLOCKS, validate_config
 
-_FIXED_ROPES = ("default", "linear", "llama3", "yarn")
-
-
-def describe(source: Any) -> Config:
-    """Our config for one of transformers'. Zero channels pad it, and the constants undo their effect."""
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    rope, head_dim, heads = source.rope_parameters, source.head_dim, source.num_attention_heads
-    require(rope["rope_type"] in _FIXED_ROPES, f"RoPE scaling of type {rope['rope_type']!r} is not supported")
-    require(rope.get("partial_rotary_factor", 1) == 1 and head_dim % 2 == 0, "partial rotary is not supported")
-    require(0 < source.num_hidden_layers <= MAX_BLOCKS, f"the number of blocks is not between 1 and {MAX_BLOCKS}")
-    frequencies, amplitude = 1 / rope["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
-    if rope["rope_type"] != "default":
-        frequencies, amplitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](source)
-    hidden = round_up(source.hidden_size, STEP_COLUMNS)
-    padded_head = round_up(head_dim, STEP_COLUMNS if heads % 2 else TILE_ROWS)
-    config = Config(
-        hidden=hidden,
-        intermediate=round_up(source.intermediate_size, STEP_COLUMNS),
-        heads=heads,
-        kv_heads=source.num_key_value_heads,
-        head_dim=padded_head,
-        vocab=source.vocab_size,
-        max_positions=source.max_position_embeddings,
-        norm_epsilon=source.rms_norm_eps * source.hidden_size / hidden,
-        attention_scale=float(amplitude**2 / head_dim**0.5),
-        frequencies=(*frequencies.tolist(), *[0.0] * ((padded_head - head_dim) // 2)),
-    )
-    validate_config(config)
-    return config
-
-
-def count_parameters(source: Any) -> int:
-    """Of the matrices and norms, from the config alone."""
-    heads = 2 * (source.num_attention_heads + source.num_key_value_heads) * source.head_dim
-    block = heads + 3 * source.intermediate_size + 2
-    tables = source.vocab_size * (1 if source.tie_word_embeddings else 2)
-    return source.hidden_size * (source.num_hidden_layers * block + tables + 1)
+_ROWS_AT_ONCE = 1024
 
 
 class _Axis:
     """Where each of the checkpoint's channels goes along one of our padded axes."""
 
-    def __init__(self, size: int, padded: int, heads: int = 1, rotary: bool = False) -> None:
-        places = torch.arange(size)
-        if rotary:  # transformers pairs channel i with i + size / 2; we keep the two side by side
-            places = places % (size // 2) * 2 + places // (size // 2)
-        self.places = (places + padded * torch.arange(heads)[:, None]).flatten()
-        self.padded, self.unchanged = heads * padded, size == padded and not rotary
+    def __init__(self, size: int, padded: int, heads: int = 1, pairs: int = 0, averaged: bool = False) -> None:
+        places = np.arange(size)
+        if pairs:  # transformers turns channel i with i + pairs; we keep the two side by side
+            places[: 2 * pairs] = places[: 2 * pairs] % pairs * 2 + places[: 2 * pairs] // pairs
+        self.places = torch.from_numpy((places + padded * np.arange(heads)[:, None]).ravel())
+        self.padded, self.unchanged, self.averaged = heads * padded, size == padded and not pairs, averaged
 
     def spread(self, tensor: Tensor, dim: int) -> Tensor:
+        """The padding is zero, or the mean where a LayerNorm will take that away."""
         if self.unchanged:
             return tensor
-        shape = [self.padded if axis == dim else size for axis, size in enumerate(tensor.shape)]
-        return tensor.new_zeros(shape).index_copy_(dim, self.places, tensor)
+        result = tensor.new_zeros([self.padded if axis == dim else size for axis, size in enumerate(tensor.shape)])
+        if self.averaged:
+            tensor = tensor.float()
+            result = result + tensor.mean(dim, keepdim=True)
+        return result.index_copy_(dim, self.places, tensor)
+
+
+def _matrix(weight: Tensor, rows: _Axis, columns: _Axis) -> Matrix:
+    pieces = rows.spread(weight, 0).split(_ROWS_AT_ONCE)
+    return Matrix.stack([Matrix.from_floats(columns.spread(piece.float(), 1).numpy()) for piece in pieces])
 
 
 class _Reader(Sequence[Block]):
-    def __init__(self, checkpoint: Checkpoint, config: Config) -> None:
-        self._checkpoint, self._config, source = checkpoint, config, checkpoint.config
-        self.hidden = hidden = _Axis(source.hidden_size, config.hidden)
-        inner, head = _Axis(source.intermediate_size, config.intermediate), (source.head_dim, config.head_dim)
+    def __init__(self, architecture: Architecture, weights: Weights) -> None:
+        self._weights, self._family, self._length = weights, architecture.family, architecture.blocks
+        exact, self._config = architecture.exact, (config := architecture.config)
+        self.hidden = hidden = _Axis(exact.hidden, config.hidden)
+        self.residual = _Axis(exact.hidden, config.hidden, averaged=config.centred)
+        inner, head = _Axis(exact.intermediate, config.intermediate), (exact.head_dim, config.head_dim)
+        self._head = _Axis(*head, pairs=(pairs := len(exact.frequencies)))
         self._axes = {
-            "q": (_Axis(*head, config.heads, rotary=True), hidden),
-            "k": (_Axis(*head, config.kv_heads, rotary=True), hidden),
+            "q": (_Axis(*head, config.heads, pairs), hidden),
+            "k": (_Axis(*head, config.kv_heads, pairs), hidden),
             "v": (_Axis(*head, config.kv_heads), hidden),
-            "o": (hidden, _Axis(*head, config.heads)),
+            "o": (self.residual, _Axis(*head, config.heads)),
             "gate": (inner, hidden),
             "up": (inner, hidden),
-            "down": (hidden, inner),
+            "down": (self.residual, inner),
         }
 
-    def _read(self, name: str, *axes: _Axis) -> NDArray[np.float32]:
-        tensor = self._checkpoint.tensor(name, *(len(axis.places) for axis in axes))
-        for dim, axis in enumerate(axes):
-            tensor = axis.spread(tensor, dim)
-        return tensor.numpy()
+    def read(self, name: str, *shape: int) -> Tensor:
+        tensor = self._weights.read(name)
+        require(tensor.shape == shape, f"{name} is {list(tensor.shape)}, but config.json implies {list(shape)}")
+        return tensor
 
-    def matrix(self, name: str, rows: _Axis, columns: _Axis) -> Matrix:
-        return Matrix.from_floats(self._read(f"{name}.weight", rows, columns))
+    def norm(self, name: str, axis: _Axis) -> np.ndarray:
+        weight = self.read(f"{name}.weight", len(axis.places)).float() + self._family.norm_offset
+        return halves(axis.spread(weight, 0) * (len(axis.places) / axis.padded) ** 0.5)
 
-    def norm(self, name: str) -> Inlet:
-        share = len(self.hidden.places) / self.hidden.padded
-        return Inlet((self._read(f"{name}.weight", self.hidden) * share**0.5).astype(np.float16))
+    def carried_bias(self, norm: str, weight: Tensor) -> Tensor:
+        """A LayerNorm's bias, as it comes out of the matrix after it."""
+        bias = self.read(f"{norm}.bias", weight.shape[1]).float()
+        return torch.cat([rows.float() @ bias for rows in weight.split(_ROWS_AT_ONCE)])
+
+    def _linear(self, prefix: str, name: str) -> Linear:
+        family, (rows, columns) = self._family, self._axes[name]
+        path = f"{prefix}.{family.linears[name]}"
+        fused = {
+            key: len(self._axes[key][0].places) for key, at in family.linears.items() if at == family.linears[name]
+        }
+
+        def own(kind: str, *rest: int) -> Tensor:
+            whole = self.read(f"{path}.{kind}", sum(fused.values()), *rest)
+            return whole.split(list(fused.values()))[list(fused).index(name)]
+
+        weight = own("weight", len(columns.places))
+        biases = [own("bias").float()] if f"{path}.bias" in self._weights.names else []
+        if family.layer_norm and INLET_OF[name] in family.norms:
+            biases.append(self.carried_bias(f"{prefix}.{family.norms[INLET_OF[name]]}", weight))
+        bias = halves(rows.spread(torch.stack(biases).sum(0), 0)) if biases else None
+        return Linear(((_matrix(weight, rows, columns),),), bias)
 
     def __len__(self) -> int:
-        return self._checkpoint.config.num_hidden_layers
+        return self._length
 
     def __getitem__(self, index: Any) -> Any:
-        family = self._checkpoint.family
-        prefix, linears = family.block.format(range(len(self))[index]), {}
-        for name, (rows, columns) in self._axes.items():
-            path = f"{prefix}.{family.linears[name]}"
-            bias = self._read(f"{path}.bias", rows) if f"{path}.bias" in self._checkpoint.files else None
-            linears[name] = Linear(((self.matrix(path, rows, columns),),), None if bias is None else bias.astype("f2"))
-        inlets = {
-            inlet: self.norm(f"{prefix}.{family.norms[inlet]}")
-            if inlet in family.norms
-            else Inlet(np.ones(self._axes[names[0]][1].padded, np.float16))
-            for inlet, names in READERS.items()
+        family, config = self._family, self._config
+        prefix = family.block.format(range(len(self))[index])
+        norms = {
+            key: self.norm(f"{prefix}.{name}", self._head if key in ("q", "k") else self.hidden)
+            for key, name in family.norms.items()
         }
-        return Block(inlets, linears)
+        inlets = {
+            inlet: Inlet(norms.pop(inlet, np.ones(self._axes[names[0]][1].padded, np.float16)))
+            for inlet, names in config.readers.items()
+        }
+        return Block(inlets, {name: self._linear(prefix, name) for name in family.linears}, norms=norms)
 
 
-def _refuse_unknown_tensors(checkpoint: Checkpoint) -> None:
-    family = checkpoint.family
-    blocks = [family.block.format(index) for index in range(checkpoint.config.num_hidden_layers)]
+def _refuse_unknown_tensors(architecture: Architecture, weights: Weights) -> None:
+    family = architecture.family
+    blocks = [family.block.format(index) for index in range(architecture.blocks)]
     linears = [f"{block}.{name}" for block in blocks for name in family.linears.values()]
-    norms = [f"{block}.{name}" for block in blocks for name in family.norms.values()]
-    known = {f"{name}.weight" for name in (family.embedding, family.head, family.final_norm, *linears, *norms)}
-    for name in checkpoint.files.keys() - known - {f"{name}.bias" for name in linears}:
-        require(name.endswith(".inv_freq"), f"the checkpoint's tensor {name} belongs to no feature that we implement")
+    norms = [family.final_norm, *(f"{block}.{name}" for block in blocks for name in family.norms.values())]
+    needed = {f"{name}.weight" for name in (family.embedding, family.positions, *linears, *norms) if name}
+    known = {f"{family.head}.weight", *(f"{name}.bias" for name in linears + norms * family.layer_norm)}
+    for name in sorted(weights.names - needed - known):
+        require(False, f"the checkpoint's tensor {name} belongs to no feature that we implement")
+    for name in sorted(needed - weights.names):
+        require(False, f"the checkpoint has no tensor {name}")
 
 
-def read_original(checkpoint: Checkpoint, config: Config) -> Decoder:
-    _refuse_unknown_tensors(checkpoint)
-    family, reader, tokens = checkpoint.family, _Reader(checkpoint, config), _Axis(config.vocab, config.table_rows)
-    embedding, head = reader.matrix(family.embedding, tokens, reader.hidden), None
-    if not checkpoint.config.tie_word_embeddings or f"{family.head}.weight" in checkpoint.files:
-        matrix = reader.matrix(family.head, tokens, reader.hidden)
-        same = np.array_equal(matrix.codes, embedding.codes) and np.array_equal(matrix.scales, embedding.scales)
-        head = None if same and checkpoint.config.tie_word_embeddings else (matrix,)
-    outlet = Inlet(np.ones(config.hidden, np.float16))
-    return Decoder(config, (embedding,), outlet, reader, reader.norm(family.final_norm), head)
+def read_original(architecture: Architecture, weights: Weights) -> Decoder:
+    _refuse_unknown_tensors(architecture, weights)
+    family, config, width = architecture.family, architecture.config, architecture.exact.hidden
+    reader, tokens = _Reader(architecture, weights), _Axis(config.vocab, config.table_rows)
+    rows = head_rows = reader.read(f"{family.embedding}.weight", config.vocab, width)
+    head = bias = positions = None
+    if not architecture.tied or f"{family.head}.weight" in weights.names:
+        head_rows = reader.read(f"{family.head}.weight", config.vocab, width)
+        if not (architecture.tied and rows.dtype == head_rows.dtype and rows.equal(head_rows)):
+            head = (_matrix(head_rows, tokens, reader.hidden),)
+    if family.layer_norm:
+        bias = halves(tokens.spread(reader.carried_bias(family.final_norm, head_rows), 0))
+    if family.positions:
+        table = reader.read(f"{family.positions}.weight", config.max_positions + family.position_offset, width)
+        places = _Axis(config.max_positions, config.position_rows)
+        positions = _matrix(table[family.position_offset :], places, reader.residual)
+    outlet = Inlet(np.full(config.hidden, width**0.5 if family.scaled_embedding else 1, np.float16))
+    final = Inlet(reader.norm(family.final_norm, reader.hidden))
+    return Decoder(config, (_matrix(rows, tokens, reader.residual),), outlet, reader, final, head, bias, positions)

@@ -1,115 +1,122 @@
 """An export from start to end: check, read, calibrate, compress, write, verify."""
 
-import os
-import tempfile
-from contextlib import ExitStack
+import hashlib
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from exporter import GateError
+from torch import Tensor
+
+from exporter import cluster, memory
 from exporter.calibration import Corpus, read_corpus, split
-from exporter.checkpoint import Checkpoint
-from exporter.compression import compress
-from exporter.layout import Layout
-from exporter.options import EFFORTS, Options
-from exporter.original import count_parameters, describe, read_original
-from exporter.outputs import check_free, check_space, output_paths, set_aside
-from exporter.planning import Shape
+from exporter.compression import Compression
+from exporter.delivery import deliver, summarize
+from exporter.devices import array, choose_device, here, working_on
+from exporter.needs import check_memory, work_bytes
+from exporter.options import EFFORTS, Options, parse_bytes
+from exporter.outputs import check_free, check_space, output_paths
 from exporter.self_written import write_windows
-from exporter.sensitivity import Sensitivity, scratch_bytes
 from exporter.sizing import Planner
-from exporter.tables import predict_tables
-from exporter.verification import Judge, failure
+from exporter.source import Source, open_source
+from exporter.verification import Judge
+from exporter.workspace import Workspace, work_folder, workspace
 from runtime_cpu.description import Bundle, Decoder
-from runtime_cpu.files import put_in_place, scratch_beside
+from runtime_cpu.extras import extra
 from runtime_cpu.native import kernels
 from runtime_cpu.validation import validate
-from runtime_cpu.vocabulary import Vocabulary
 from targets.registry import TARGETS
-
-_WORTH_ADVISING = 1.5
 
 
 def run(options: Options) -> dict[str, Any]:
-    checkpoint = Checkpoint(options.model)
-    config, vocabulary = describe(checkpoint.config), checkpoint.vocabulary()
-    paths = output_paths(options, checkpoint.name)
-    bundle = partial(_bundle, checkpoint, vocabulary, options)
-    tied = checkpoint.config.tie_word_embeddings
-    planner = Planner(Shape(config, checkpoint.config.num_hidden_layers, tied), options, bundle)
-    draft = planner.plan()
-    predicted = {name: TARGETS[name].predict(planner.hollow(draft)) for name in paths}
-    calibration, recovery = (
-        None if source is None else read_corpus(source, vocabulary, config.max_positions, options.seed)
-        for source in (options.calibration, options.recovery_data)
-    )
-    if options.dry_run:
-        return _summary([{"target": name, "path": str(paths[name]), **predicted[name]} for name in paths], dry_run=True)
-    check_free(paths, options.overwrite)
-    check_space(next(iter(paths.values())), sum(entry["file_bytes"] for entry in predicted.values()), "the output")
-
-    if "gguf" in paths:
-        kernels()  # the final check needs them, so a failure to compile them should come first
-    original = read_original(checkpoint, config)
-    planner = Planner(Shape(config, len(original.blocks), original.head is None), options, bundle)
-    unchanged = draft.unchanged(config)
-    if calibration is None:
-        count = EFFORTS["none" if unchanged else options.effort].written_windows
-        calibration = split(write_windows(original, vocabulary, count, options.seed), options.seed)
-    if unchanged:
-        decoder, advice = replace(original, blocks=list(original.blocks)), None
-    else:
-        decoder, advice = _compress(original, planner, calibration, recovery or calibration)
-    validate(decoder)
-    return _deliver(bundle(decoder), paths, Judge(original, calibration.held_out), options, advice)
+    device, source = choose_device(options.device), open_source(options.model, options.revision)
+    with working_on(device), cluster.joined(device):
+        paths, predicted = output_paths(options, source.name), {}
+        for planner in _planners(source, options):
+            hollow = planner.hollow(planner.plan())
+            predicted |= {name: TARGETS[name].predict(hollow) for name in planner.options.targets}
+        texts = [
+            None if text is None else read_corpus(text, source.vocabulary, source.shape.config, options.seed)
+            for text in (options.calibration, options.recovery_data)
+        ]
+        if options.dry_run:
+            return summarize(
+                [{"target": name, "path": str(paths[name]), **predicted[name]} for name in paths], dry_run=True
+            )
+        budget = parse_bytes("memory", options.memory) or memory.capacity(device)
+        check_memory(source.shape, source.parameters, options, memory.capacity(device), budget)
+        _check_outputs(source, options, paths, sum(entry["file_bytes"] for entry in predicted.values()))
+        original = source.read()
+        source = replace(source, shape=replace(source.shape, tied=original.head is None))
+        key = _key(source, options, [str(device), budget, cluster.world()], filter(None, texts))
+        with workspace(next(iter(paths.values())), key) as work, memory.limited_to(budget, work.folder):
+            return _export(source, original, options, texts, paths, work)
 
 
-def _bundle(checkpoint: Checkpoint, vocabulary: Vocabulary, options: Options, decoder: Decoder) -> Bundle:
-    return Bundle(checkpoint.name, decoder, vocabulary, count_parameters(checkpoint.config), options.settings())
+def _planners(source: Source, options: Options) -> list[Planner]:
+    """One for each set of targets that can hold the same weights."""
+    groups: dict[bool, list[str]] = {}
+    for name in options.targets:
+        groups.setdefault(TARGETS[name].stock, []).append(name)
+    chosen = [replace(options, target=names) for names in groups.values()]
+    return [Planner(source.shape, each, partial(_bundle, source, each)) for each in chosen]
 
 
-def _compress(original: Decoder, planner: Planner, calibration: Corpus, recovery: Corpus) -> tuple[Decoder, str | None]:
-    """The compressed decoder, and advice if `--size` would clearly do better with the same bytes."""
-    options, advice = planner.options, None
-
-    def plan(found: Sensitivity) -> Layout:
-        nonlocal advice
-        rows_loss = predict_tables(original, found.table)
-        layout = planner.plan(found.losses, rows_loss)
-        if not options.planned and planner.gain_from_size(layout, found.losses, rows_loss) > _WORTH_ADVISING:
-            size = planner.file_bytes(layout) / 1e6
-            advice = f"--size {size:.3g}MB, in place of --bits and --ratio, should give a clearly better model"
-        return layout
-
-    with tempfile.TemporaryDirectory(prefix="svdllm-") as folder:
-        tokens = calibration.training[: EFFORTS[options.effort].fitting_windows].numel()
-        check_space(Path(folder, "work"), scratch_bytes(original, tokens), "calibration (TMPDIR moves it)")
-        decoder = compress(original, plan, calibration.training, recovery.training, options, Path(folder))
-    return decoder, advice
+def _bundle(source: Source, options: Options, decoder: Decoder) -> Bundle:
+    return Bundle(source.name, decoder, source.vocabulary, source.parameters, options.settings())
 
 
-def _deliver(bundle: Bundle, paths: dict[str, Path], judge: Judge, options: Options, advice: str | None) -> dict:
-    """Write every target aside and score it. Only a model that passes its gate takes the name that was asked for."""
-    with ExitStack() as stack:
-        drafts, results = {}, []
-        for name, path in paths.items():
-            drafts[name] = stack.enter_context(scratch_beside(path))
-            TARGETS[name].write(bundle, drafts[name])
-            results.append({"target": name, **judge.figures(drafts[name])})
-        problem = next(filter(None, (failure(result, options) for result in results)), None)
-        for result, (name, path) in zip(results, paths.items(), strict=True):
-            if problem or (os.path.lexists(path) and not options.overwrite):  # it may have appeared meanwhile
-                path = set_aside(path, "rejected" if problem else "new")
-            put_in_place(drafts[name], path)
-            result["path"] = str(path)
-    summary = _summary(results, advice=advice, passed=problem is None)
-    if problem:
-        raise GateError(f"{problem}. The result is kept as {summary['path']}", summary)
-    return summary
+def _check_outputs(source: Source, options: Options, paths: dict[str, Path], size: int) -> None:
+    first = next(iter(paths.values()))
+    if cluster.rank() == 0:
+        check_free(paths, options.overwrite)
+        check_space(first, size, "the output")
+        if "gguf" in paths:
+            kernels()  # the final check needs them, so a failure to compile them should come first
+    if options.search_trials:
+        extra("optuna", "search")
+    kept = sum(path.stat().st_size for path in work_folder(first).rglob("*"))
+    check_space(first, work_bytes(source.shape, options, size) - kept, "the export's work folder")
 
 
-def _summary(results: list[dict[str, Any]], **shared: Any) -> dict[str, Any]:
-    """The first target's figures stand at the top level, and every target's under `outputs`."""
-    return {**results[0], **shared, "outputs": results}
+def _key(source: Source, options: Options, setting: list[Any], texts: Iterable[Corpus]) -> str:
+    """Everything that shapes the result: the model, the text, the options, the machine's part, and this program."""
+    files = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in source.files()]
+    model = files, source.shape, source.vocabulary, source.vocabulary.tokenizer_json, source.identity
+    digest = hashlib.sha256(repr((model, options.settings(), options.targets, setting)).encode())
+    for text in texts:
+        digest.update(array(text.training).tobytes())
+    for package in ("exporter", "quant"):
+        for path in sorted(Path(__file__).parent.with_name(package).rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _export(
+    source: Source,
+    original: Decoder,
+    options: Options,
+    texts: list[Corpus | None],
+    paths: dict[str, Path],
+    work: Workspace,
+) -> dict[str, Any]:
+    planners = _planners(source, options)
+    unchanged = [planner.unchanged() for planner in planners]
+
+    def write() -> dict[str, Tensor]:
+        count = EFFORTS["none" if all(unchanged) else options.effort].written_windows
+        return {"windows": write_windows(original, source.vocabulary, count, options.seed)}
+
+    calibration = texts[0] or split(here(work.once("text", write)["windows"]), options.seed)
+    compression = Compression(original, planners[0], calibration.training, (texts[1] or calibration).training, work)
+    bundles = {}
+    for planner, as_it_is in zip(planners, unchanged, strict=True):
+        decoder = original if as_it_is else compression.run(planner)
+        validate(decoder)
+        bundles |= dict.fromkeys(planner.options.targets, planner.bundle(decoder))
+    advice = compression.advice
+    del compression
+    if cluster.rank():
+        return {"outputs": []}
+    return deliver(bundles, paths, Judge(original, calibration.held_out), options, work, advice)

@@ -3,14 +3,15 @@
 import heapq
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
 from typing import Any
 
 from exporter.layout import Band, Form, Layout
 from exporter.options import DEFAULT_BITS, Options
-from quant.formats import E8P, FLOAT16, FORMATS, Format
-from quant.matrix import STEP_COLUMNS, TILE_ROWS, round_up
+from quant.formats import E8P, FLOAT16, FORMATS, STEP_COLUMNS, TILE_ROWS, Format
+from quant.ggml import BLOCK_FORMATS
+from quant.matrix import AnyFormat, round_up
 from runtime_cpu.description import CacheShape, Config
 from runtime_cpu.errors import require
 
@@ -19,6 +20,8 @@ RowsLoss = Callable[[int, int, int], float]
 """The loss per unit of squared error in a table (0 is the embedding, 1 an untied head), from one row to another."""
 
 _GROUP_SIZES = (2, 3, 5)
+_LEADING_SHARE, _LEADING_BITS = 8, 2  # DipSVD: one component in so many gets so many more bits
+_LEAST_KEPT = 0.5  # of the mean share, in the least important block
 _SPECIAL_ROWS = 512  # many vocabularies end with their chat tokens
 
 
@@ -29,6 +32,14 @@ class Shape:
     config: Config
     blocks: int
     tied: bool
+    factored: Layout | None = None
+    """Of a model that has been factored already, whose ranks and cache stay."""
+
+    def cache(self, options: Options) -> CacheShape:
+        return self.factored.cache if self.factored else cache_shape(self.config, options.cache_removed)
+
+    def full_ranks(self, cache: CacheShape) -> dict[str, Form]:
+        return {name: Form(FLOAT16, _ranks(*size)[-1]) for name, size in self.config.shapes(cache).items()}
 
 
 @dataclass(frozen=True)
@@ -57,14 +68,18 @@ def format_for(bits: int, codebook: str) -> Format:
     return FLOAT16 if bits == 16 else E8P if bits == 2 and codebook == "e8p" else FORMATS[f"int{bits}"]
 
 
-def _uniform_losses(shape: Shape) -> list[dict[str, LossModel]]:
-    """Before anything is measured: losses under which every matrix keeps the same share of its parameters."""
+def proportional_losses(shape: Shape, scores: Sequence[float] = (), kept: float = 1) -> list[dict[str, LossModel]]:
+    """Losses under which each block keeps a share of its parameters in proportion to its score, and `kept` in the
+    mean. Without scores, as before anything is measured, every matrix keeps the same share."""
 
-    def model(rows: int, columns: int) -> LossModel:
+    def model(rows: int, columns: int, offset: float) -> LossModel:
         size = rows * columns
-        return lambda form: size * (max(1 - form.parameters(rows, columns) / size, 0) ** 2 + form.format.error)
+        return lambda form: size * (max(1 + offset - form.parameters(rows, columns) / size, 0) ** 2 + form.format.error)
 
-    return [{name: model(*size) for name, size in shape.config.shapes(shape.config.full_cache).items()}] * shape.blocks
+    shares = [min(max(score * len(scores) / sum(scores), _LEAST_KEPT) * kept, 1) for score in scores]
+    offsets = [share - min(shares) for share in shares] or [0] * shape.blocks
+    shapes = shape.config.shapes(shape.config.full_cache)
+    return [{name: model(*size, offset) for name, size in shapes.items()} for offset in offsets]
 
 
 def _ranks(rows: int, columns: int) -> list[int | None]:
@@ -102,7 +117,7 @@ def _into_blocks(forms: list[Form], names: Sequence[str]) -> tuple[dict[str, For
 def plan_ratio(shape: Shape, options: Options, losses: list[dict[str, LossModel]] | None = None) -> Layout:
     """One format throughout, and ranks that remove the asked share of the linear layers' parameters."""
     config, bits = shape.config, options.bits or DEFAULT_BITS
-    number_format, cache = format_for(bits, options.codebook), cache_shape(config, options.cache_removed)
+    number_format, cache = format_for(bits, options.codebook), shape.cache(options)
     shapes, original = config.shapes(cache), config.shapes(config.full_cache).values()
     widest = max(rows * columns / (rows + columns) for rows, columns in original)
     require(
@@ -114,14 +129,23 @@ def plan_ratio(shape: Shape, options: Options, losses: list[dict[str, LossModel]
     if cache != config.full_cache:
         budget -= math.prod(config.expansion_shape(cache))
     menus = []
-    for models in losses or _uniform_losses(shape):
+    for models in losses or proportional_losses(shape):
         for name, size in shapes.items():
             ranks = [None] if options.removed == 0 else _ranks(*size) + [None] * options.keep_whole
             forms = [Form(number_format, rank) for rank in ranks]
             menus.append([_Choice(form.parameters(*size), models[name](form), form) for form in forms])
     table = (Band(config.table_rows, format_for(max(bits, 4), options.codebook)),)
-    blocks = _into_blocks(_allocate(menus, budget * shape.blocks), list(shapes))
-    return Layout(blocks, cache, table, None if shape.tied else table)
+    forms = _allocate(menus, budget * shape.blocks)
+    if shape.factored:
+        forms = [Form(number_format, block[name].rank) for block in shape.factored.blocks for name in shapes]
+    elif options.method == "dipsvd" and bits < 8:
+        forms = [_with_leading(form, FORMATS[f"int{bits + _LEADING_BITS}"]) for form in forms]
+    return Layout(_into_blocks(forms, list(shapes)), cache, table, None if shape.tied else table)
+
+
+def _with_leading(form: Form, richer: Format) -> Form:
+    leading = round_up((form.rank or 0) // _LEADING_SHARE, STEP_COLUMNS)
+    return replace(form, leading=Form(richer, leading)) if 0 < leading < (form.rank or 0) else form
 
 
 def _row_cuts(rows: int) -> list[int]:
@@ -136,21 +160,32 @@ def plan_bytes(
     budget: float,
     losses: list[dict[str, LossModel]] | None = None,
     rows_loss: RowsLoss | None = None,
+    stock: bool = False,
 ) -> Layout:
     """A rank or none, and a format, for every matrix, within `budget` bytes of codes and scales."""
-    config, cache = shape.config, cache_shape(shape.config, options.cache_removed)
-    formats = [format_for(bits, options.codebook) for bits in (2, 3, 4, 5, 6, 8, 16)]
-    shapes, spans, menus = config.shapes(cache), list(pairwise(_row_cuts(config.table_rows))), []
-    for models in losses or _uniform_losses(shape):
+    config, cache, menus = shape.config, shape.cache(options), []
+    shapes = config.shapes(cache)
+    spans = [(0, config.table_rows)] if stock else list(pairwise(_row_cuts(config.table_rows)))
+
+    def formats(columns: int) -> list[AnyFormat]:
+        if stock:
+            return [*(entry for entry in BLOCK_FORMATS.values() if columns % entry.step_columns == 0), FLOAT16]
+        return [format_for(bits, options.codebook) for bits in (2, 3, 4, 5, 6, 8, 16)]
+
+    for index, models in enumerate(losses or proportional_losses(shape)):
         for name, size in shapes.items():
-            forms = [Form(entry) for entry in formats]
-            forms += [Form(entry, rank) for entry in formats[:3] for rank in _ranks(*size)]
+            rank = shape.factored.blocks[index][name].rank if shape.factored and not stock else None
+            forms = [Form(entry, rank) for entry in formats(size[1])]
+            if not (stock or shape.factored):
+                forms += [Form(entry, rank) for entry in formats(size[1])[:3] for rank in _ranks(*size)]
             menus.append([_Choice(form.bytes(*size), models[name](form), form) for form in forms])
     linears = len(menus)
     for table in range(1 if shape.tied else 2):
         for start, stop in spans:
-            loss = rows_loss(table, start, stop) if rows_loss else (stop - start) * config.hidden
-            menus.append([_Choice(Form(f).bytes(stop - start, config.hidden), loss * f.error, f) for f in formats])
+            loss, rows = rows_loss(table, start, stop) if rows_loss else (stop - start) * config.hidden, stop - start
+            menus.append(
+                [_Choice(Form(f).bytes(rows, config.hidden), loss * f.error, f) for f in formats(config.hidden)]
+            )
     chosen = _allocate(menus, budget)
     tables = [
         tuple(
@@ -159,4 +194,6 @@ def plan_bytes(
         )
         for at in range(linears, len(chosen), len(spans))
     ]
-    return Layout(_into_blocks(chosen[:linears], list(shapes)), cache, tables[0], None if shape.tied else tables[1])
+    return Layout(
+        _into_blocks(chosen[:linears], list(shapes)), cache, tables[0], None if shape.tied else tables[1], stock
+    )

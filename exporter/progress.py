@@ -1,5 +1,6 @@
 """Progress on standard error: a bar in a terminal, and plain lines in a log."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -12,7 +13,11 @@ Item = TypeVar("Item")
 _LOG_SECONDS = 30
 
 
-def track(items: Sequence[Item], label: str) -> Iterator[Item]:
+def track(items: Sequence[Item], label: str | None) -> Iterator[Item]:
+    """Silent without a label, and in all of torchrun's processes but the first."""
+    if not label or not items or os.environ.get("RANK", "0") != "0":
+        yield from items
+        return
     console, began = Console(stderr=True), time.monotonic()
     if console.is_terminal:
         with Progress(*Progress.get_default_columns(), TimeElapsedColumn(), console=console) as bar:

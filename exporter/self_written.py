@@ -1,13 +1,17 @@
 """Calibration text that the original model writes itself: prose, and chats in which it plays both sides."""
 
+import math
 import random
 
 import torch
 from torch import Tensor
 
+from exporter import cluster, memory
 from exporter.calibration import WINDOW
+from exporter.devices import fast_dtype, seeded
 from exporter.drawing import draw
-from exporter.network import BlockNet, EndsNet, block_nets, fast_dtype
+from exporter.ends import EndsNet
+from exporter.network import BlockNet
 from exporter.progress import track
 from runtime_cpu.description import Decoder
 from runtime_cpu.vocabulary import Vocabulary
@@ -43,22 +47,24 @@ def _openings(vocabulary: Vocabulary, count: int, chooser: random.Random) -> lis
 def write_windows(original: Decoder, vocabulary: Vocabulary, count: int, seed: int) -> Tensor:
     """Token ids [count, length]. This is the one stage that needs the whole original in memory."""
     config, dtype = original.config, fast_dtype()
-    ends, blocks = EndsNet(original, dtype), list(block_nets(original, dtype))
+    ends, blocks = EndsNet(original, dtype), [BlockNet(original, at, dtype) for at in range(len(original.blocks))]
     count, length = _PIECES * count, min(WINDOW, config.max_positions) // _PIECES
     windows, chats = torch.full((count, length), -1), torch.zeros(count, dtype=torch.bool)
     for row, (ids, is_chat) in enumerate(_openings(vocabulary, count, random.Random(seed))):
         windows[row, : len(ids)], chats[row] = torch.tensor(ids[:length]), is_chat
     special = [token for token, entry in vocabulary.tokenizer.get_added_tokens_decoder().items() if entry.special]
+    special = [token for token in special if token < config.vocab]
     temperatures = torch.where(chats, _CHAT_TEMPERATURE, _PROSE_TEMPERATURE)[:, None].to(dtype)
+    own = cluster.mine(torch.arange(count))
     window_bytes = 2 * len(blocks) * length * config.kv_heads * config.head_dim * dtype.itemsize
-    batches = torch.arange(count).chunk(-(-count * window_bytes // _CACHE_BYTES))
-    generator = torch.Generator().manual_seed(seed)
+    batches = own.chunk(math.ceil(len(own) * window_bytes / min(_CACHE_BYTES, memory.budget() / 4)))
+    generator = seeded(seed + cluster.rank())
     for rows, position in track(
         [(rows, at) for rows in batches for at in range(length - 1)], "Writing calibration text"
     ):
         if position == 0:
             _empty_caches(blocks, len(rows), length)
-        hidden = ends.embed(windows[rows, position, None])
+        hidden = ends.embed(windows[rows, position, None], position)
         for block in blocks:
             hidden = block(hidden)
         logits = ends.logits(ends.features(hidden[:, 0]))
@@ -66,7 +72,7 @@ def write_windows(original: Decoder, vocabulary: Vocabulary, count: int, seed: i
         drawn = draw((logits / temperatures[rows]).softmax(-1), generator)
         given = windows[rows, position + 1]
         windows[rows, position + 1] = torch.where(given < 0, drawn, given)
-    return windows.view(count // _PIECES, -1)
+    return cluster.total(torch.zeros_like(windows).index_copy_(0, own, windows[own])).view(count // _PIECES, -1)
 
 
 def _empty_caches(blocks: list[BlockNet], batch: int, length: int) -> None:

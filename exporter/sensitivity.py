@@ -1,24 +1,22 @@
 """Measure how much the model's predictions depend on each layer's outputs.
 
-One backward pass on tokens drawn from the model itself gives its Fisher information. An error E in a weight matrix
-then costs about ½ tr(G E H Eᵀ) nats a token, where H is the covariance of the inputs and G that of the gradients.
-Blocks are visited one at a time, and what must outlast a block waits on disk.
+An error E in a weight matrix costs about ½ tr(G E H Eᵀ) nats a token, where H is the covariance of the inputs and G
+that of the gradients.
 """
 
-from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
-import torch
-from safetensors.torch import load_file, save
 from torch import Tensor
 
-from exporter.drawing import draw
+from exporter import cluster
+from exporter.backward import Trace, backward_pass
+from exporter.cluster import Tensors
 from exporter.moments import Moments, energies, gram
-from exporter.network import WINDOWS_AT_ONCE, BlockNet, EndsNet, fast_dtype, in_batches, rms_norm, run_block
-from exporter.prediction import LossModel, predict_linears
-from exporter.progress import track
-from runtime_cpu.description import READERS, Decoder
+from exporter.planning import LossModel
+from exporter.prediction import Measured, prediction_jobs
+from exporter.workspace import Workspace
+from runtime_cpu.description import Decoder
 
 _USUAL_SIZES = 4  # times the median
 
@@ -34,82 +32,40 @@ class TableSensitivity:
 
 @dataclass(frozen=True)
 class Sensitivity:
-    folder: Path
+    decoder: Decoder
+    work: Workspace
     table: TableSensitivity
-    losses: list[dict[str, LossModel]]
 
-    def block(self, index: int) -> dict[str, Tensor]:
-        """G for each linear layer, and for each inlet the weights of the tokens, which sum to 1."""
-        return load_file(self.folder / f"block-{index}")
+    def block(self, index: int) -> Tensors:
+        """G for each linear layer, and for each inlet the weights of the tokens, which sum to 1. On the CPU."""
+        return self.work.load(index)
 
-
-def scratch_bytes(decoder: Decoder, tokens: int) -> int:
-    """The most that `measure` keeps on disk."""
-    config = decoder.config
-    weightings = sum(rows**2 for rows, _ in config.shapes(config.full_cache).values()) + len(READERS) * tokens
-    return 4 * len(decoder.blocks) * max(weightings, tokens * config.hidden)
+    def losses(self) -> list[dict[str, LossModel]]:
+        names = self.decoder.config.shapes(self.decoder.config.full_cache)
+        blocks = map(self.block, range(len(self.decoder.blocks)))
+        return [{name: Measured(*found[f"{name}.losses"].tolist()) for name in names} for found in blocks]
 
 
-def measure(decoder: Decoder, windows: Tensor, folder: Path, seed: int) -> Sensitivity:
-    config, dtype, count = decoder.config, fast_dtype(), len(decoder.blocks)
-    ends = EndsNet(decoder, dtype)
-    hidden = ends.embed(windows)
-    for index in track(range(count), "Running the original"):
-        (folder / f"block-{index}").write_bytes(save({"hidden": hidden}))
-        hidden = in_batches(BlockNet(config, decoder.blocks[index], dtype), hidden)
-    gradient, shares = _head_gradient(ends, hidden, torch.Generator().manual_seed(seed))
-    even = torch.full([windows.numel()], 1 / windows.numel())
-    as_head = gram(ends.final(rms_norm(hidden, config)).flatten(0, 1), even)
-
-    losses = []
-    for index in track(range(count - 1, -1, -1), "Measuring sensitivity"):
-        net, path = BlockNet(config, decoder.blocks[index], dtype), folder / f"block-{index}"
-        gradient, inputs, gradients = _backward(net, load_file(path)["hidden"], gradient)
-        found: dict[str, Tensor] = {}
-        block_losses: dict[str, LossModel] = {}
-        for inlet, names in READERS.items():
-            sizes = energies(inputs[inlet])
-            found[inlet] = weights = _token_weights([gradients[name] for name in names], sizes, len(windows))
-            found |= {name: _weighting(gradients[name], sizes / (weights @ sizes + 1e-30)) for name in names}
-            block_losses |= predict_linears(net, inlet, Moments.of(inputs[inlet], weights), found)
-        path.write_bytes(save(found))
-        losses.append(block_losses)
-    return Sensitivity(folder, TableSensitivity(shares, gram(gradient.flatten(0, 1), even), as_head), losses[::-1])
+def measure(decoder: Decoder, windows: Tensor, work: Workspace, seed: int, predict: bool = True) -> Sensitivity:
+    """Without `predict`, there are no `losses`."""
+    tables = backward_pass(decoder, windows, work, seed, partial(_summarize, predict=predict))
+    return Sensitivity(decoder, work, TableSensitivity(**tables))
 
 
-def _head_gradient(ends: EndsNet, hidden: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-    """The gradient of the loss on sampled tokens at the last block's output, and each token's mean probability."""
-    gradients, shares = [], torch.zeros(ends.decoder.config.vocab)
-    for rows in hidden.flatten(0, 1).split(256):
-        rows = rows.detach().requires_grad_()
-        logits = ends.logits(ends.features(rows))
-        chances = logits.detach().softmax(-1)
-        shares += chances.new_ones(len(rows)) @ chances
-        drawn = draw(chances, generator)
-        chances[torch.arange(len(rows)), drawn] -= 1
-        gradients.append(torch.autograd.grad(logits, rows, chances)[0])
-    return torch.cat(gradients).view(hidden.shape), shares / shares.sum()
-
-
-def _backward(net: BlockNet, hidden: Tensor, gradient: Tensor) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
-    """The gradient at the block's input, each inlet's input, and the gradient at each linear layer's output."""
-    inputs, gradients = defaultdict(list), defaultdict(list)
-    outputs: dict[str, Tensor] = {}
-
-    def stage(inlet: str, source: Tensor, residual: Tensor) -> list[Tensor]:
-        inputs[inlet].append(source.detach().to(net.dtype))
-        results = net.stage(inlet, source, residual)
-        outputs.update(zip(READERS[inlet], results, strict=True))
-        return results
-
-    for batch, from_above in zip(hidden.split(WINDOWS_AT_ONCE), gradient.split(WINDOWS_AT_ONCE), strict=True):
-        outputs["block"] = batch.detach().requires_grad_()
-        result = run_block(outputs["block"], net.config, stage, net.attend)
-        for name, found in zip(outputs, torch.autograd.grad(result, list(outputs.values()), from_above), strict=True):
-            gradients[name].append(found)
-    at_input = torch.cat(gradients.pop("block"))
-    sources, slopes = ({key: torch.cat(parts).flatten(0, 1) for key, parts in d.items()} for d in (inputs, gradients))
-    return at_input, sources, slopes
+def _summarize(trace: Trace, predict: bool) -> Tensors:
+    found, jobs, config = {}, {}, trace.net.config
+    for inlet, names in config.readers.items():
+        source = trace.inputs.pop(inlet)
+        sizes = energies(source)
+        found[inlet] = weights = _token_weights([trace.gradients[name] for name in names], sizes, trace.windows)
+        for name in (*names, *["keys"] * ("k" in names and config.head_norms)):
+            found[name] = _weighting(trace.gradients.pop(name), sizes / (weights @ sizes + 1e-30))
+        if predict:
+            jobs |= prediction_jobs(trace.net, inlet, Moments.of(source, weights), found)
+    costs = [rows * columns for name, (rows, columns) in config.shapes(config.full_cache).items() if name in jobs]
+    for result in cluster.share(list(jobs.values()), costs):
+        found |= result
+    return found
 
 
 def _weighting(gradient: Tensor, input_sizes: Tensor) -> Tensor:

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from exporter.layout import Layout, hollow_matrix, stand_in
+from exporter.layout import Layout
 from exporter.options import DEFAULT_BITS, Options
 from exporter.planning import LossModel, RowsLoss, Shape, plan_bytes, plan_ratio
+from exporter.stand_in import hollow_matrix, stand_in
 from runtime_cpu.description import Bundle
 from runtime_cpu.errors import require
 from targets.registry import TARGETS
@@ -21,10 +22,23 @@ class Planner:
     bundle: Callable[..., Bundle]
     """Wraps a decoder with the model's name, vocabulary and settings."""
 
+    @property
+    def stock(self) -> bool:
+        return TARGETS[self.options.targets[0]].stock
+
+    @property
+    def by_bytes(self) -> bool:
+        return self.options.planned or self.stock
+
     def hollow(self, layout: Layout) -> Bundle:
         fitted = self.options.method == "auto" or self.options.bits != 16
-        biased = fitted and not layout.unchanged(self.shape.config)
+        biased = fitted and not self.stock and not layout.unchanged(self.shape.config)
         return self.bundle(stand_in(self.shape.config, layout, hollow_matrix, biased))
+
+    def unchanged(self) -> bool:
+        """Whether the source is to be written as it is."""
+        layout = self.plan()
+        return layout == self.shape.factored or layout.unchanged(self.shape.config)
 
     def file_bytes(self, layout: Layout) -> int:
         """Of the largest output."""
@@ -34,9 +48,9 @@ class Planner:
     def plan(self, losses: list[dict[str, LossModel]] | None = None, rows_loss: RowsLoss | None = None) -> Layout:
         """Without measured losses, every matrix is taken to matter equally."""
         options = self.options
-        if not options.planned:
+        if not self.by_bytes:
             return plan_ratio(self.shape, options, losses if options.method == "auto" else None)
-        smallest = plan_bytes(self.shape, options, 0)
+        smallest = plan_bytes(self.shape, options, 0, stock=self.stock)
         floor, limit = self.file_bytes(smallest), options.size_bytes
         if limit is None:
             weights = self.hollow(smallest).original_parameters * DEFAULT_BITS // 8
@@ -46,7 +60,7 @@ class Planner:
         best, low, high = (floor, smallest), 0, limit
         budget = limit - floor + smallest.matrix_bytes(self.shape.config)
         for _ in range(_ATTEMPTS):
-            layout = plan_bytes(self.shape, options, budget, losses, rows_loss)
+            layout = plan_bytes(self.shape, options, budget, losses, rows_loss, self.stock)
             size = self.file_bytes(layout)
             if best[0] < size <= limit:
                 best = size, layout

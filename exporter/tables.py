@@ -1,18 +1,26 @@
-"""Quantize the embedding and the head."""
+"""Quantize the embedding and the head, a few thousand rows at a time."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from exporter.layout import Band, Layout, needs_rotation
+from exporter import cluster
+from exporter.cluster import Tensors
+from exporter.devices import halves, tensor
+from exporter.layout import POSITIONS_FORMAT, Band, Layout
 from exporter.moments import balance
-from exporter.network import EndsNet, halves, rotate
+from exporter.network import MatrixNet, rotate
 from exporter.planning import RowsLoss
 from exporter.prediction import typical_eigenvalue
 from exporter.sensitivity import TableSensitivity
+from exporter.stored import pack, unpack
+from exporter.workspace import Workspace
+from quant.formats import FLOAT16
+from quant.matrix import AnyFormat, Matrix
 from quant.solvers.ldlq import damp, quantize
-from runtime_cpu.description import Decoder, Inlet, Table
+from runtime_cpu.description import Decoder, Inlet
 
 _UNSEEN_SHARE = 0.25  # of the rows' weight is spread evenly, for the languages and subjects that calibration lacks
 
@@ -21,42 +29,63 @@ def random_signs(count: int, generator: torch.Generator) -> Tensor:
     return torch.randint(2, [count], generator=generator) * 2.0 - 1
 
 
-def _balanced(decoder: Decoder, found: TableSensitivity) -> list[tuple[Tensor, Tensor, Tensor]]:
-    """For each table of an unquantized decoder: its gains s, its rows over s, and the Hessian of such a row."""
-    ends = EndsNet(decoder, torch.float32)
-    roles = [(ends.embedding, found.as_embedding), (ends.head, found.as_head)]
+def _rows(piece: Matrix) -> Tensor:
+    return MatrixNet(piece, torch.float32).dense()
+
+
+def _balanced(decoder: Decoder, found: TableSensitivity, stock: bool) -> list[tuple[Matrix, Tensor, Tensor]]:
+    """For each table of an unquantized decoder: its rows, its gains s, and the Hessian of a row over s."""
+    roles = [(decoder.embedding[0], found.as_embedding + found.as_head)]
+    if decoder.head:
+        roles = [(decoder.embedding[0], found.as_embedding), (decoder.head[0], found.as_head)]
     tables = []
-    for rows, hessian in roles if decoder.head else [(ends.embedding, found.as_embedding + found.as_head)]:
-        gain = balance(hessian.diagonal(), torch.linalg.vector_norm(rows, dim=0).square())
-        tables.append((gain, rows.div_(gain), damp(hessian * gain * gain[:, None])))
+    for table, hessian in roles:
+        demands = torch.stack([_rows(piece).square_().sum(0) for piece in table.pieces()]).sum(0)
+        gain = torch.ones_like(demands) if stock else balance(hessian.diagonal(), demands)
+        tables.append((table, gain, damp(hessian * gain * gain[:, None])))
     return tables
 
 
-def predict_tables(decoder: Decoder, found: TableSensitivity) -> RowsLoss:
+def predict_tables(decoder: Decoder, found: TableSensitivity, stock: bool) -> RowsLoss:
     shares = torch.full([decoder.config.table_rows], _UNSEEN_SHARE / decoder.config.vocab)
     shares[: len(found.shares)] += (1 - _UNSEEN_SHARE) * found.shares
-    losses = [
-        shares * torch.linalg.vector_norm(rows, dim=1).square() * typical_eigenvalue(hessian)
-        for _, rows, hessian in _balanced(decoder, found)
-    ]
+    losses = []
+    for table, gain, hessian in _balanced(decoder, found, stock):
+        sizes = torch.cat([_rows(piece).div_(gain).square_().sum(1) for piece in table.pieces()])
+        losses.append(shares * sizes * typical_eigenvalue(hessian))
     return lambda table, start, stop: losses[table][start:stop].sum().item()
 
 
-def quantize_tables(decoder: Decoder, layout: Layout, found: TableSensitivity, generator: torch.Generator) -> Decoder:
-    """The decoder with its embedding and head stored as the layout says."""
+def quantize_tables(
+    decoder: Decoder, layout: Layout, found: TableSensitivity, generator: torch.Generator, work: Workspace
+) -> Decoder:
+    """The decoder with its tables stored as the layout says."""
     layouts = [layout.embedding, *filter(None, [layout.head])]
-    if not needs_rotation([band.format for bands in layouts for band in bands]):
+    if all(band.format is FLOAT16 for bands in layouts for band in bands):
         return decoder
-    tables, gains = [], []
-    for (gain, rows, hessian), bands in zip(_balanced(decoder, found), layouts, strict=True):
-        signs = random_signs(len(gain), generator)
-        tables.append(_quantize_bands(rows.mul_(signs), rotate(rotate(hessian * signs * signs[:, None]).T), bands))
-        gains.append(gain * signs)
-    outlet = Inlet(halves(gains[0]), rotated=True)
-    final = Inlet(halves(gains[-1] * torch.tensor(decoder.final.gain)), rotated=True)
+    tables, gains, rotated = [], [], not layout.stock
+    for (table, gain, hessian), bands in zip(_balanced(decoder, found, layout.stock), layouts, strict=True):
+        if rotated:
+            signs = random_signs(len(gain), generator)
+            gain, hessian = gain * signs, rotate(rotate(hessian * signs * signs[:, None]).T)
+        tables.append(unpack(work.once(f"table-{len(tables)}", partial(_bands, table, bands, gain, hessian, rotated))))
+        gains.append(gain)
+    outlet = Inlet(halves(gains[0] * tensor(decoder.outlet.gain)), rotated)
+    final = Inlet(halves(gains[-1] * tensor(decoder.final.gain)), rotated)
+    if decoder.positions:
+        positions = quantize(_rows(decoder.positions), POSITIONS_FORMAT, damp(found.as_embedding))
+        decoder = replace(decoder, positions=positions)
     return replace(decoder, embedding=tables[0], outlet=outlet, final=final, head=tables[1] if layout.head else None)
 
 
-def _quantize_bands(rows: Tensor, hessian: Tensor, bands: tuple[Band, ...]) -> Table:
-    parts = rows.split([band.rows for band in bands])
-    return tuple(quantize(rotate(part), band.format, hessian) for part, band in zip(parts, bands, strict=True))
+def _bands(table: Matrix, bands: tuple[Band, ...], gain: Tensor, hessian: Tensor, rotated: bool) -> Tensors:
+    def job(piece: Matrix, number_format: AnyFormat) -> Tensors:
+        rows = _rows(piece).div_(gain)
+        return pack([quantize(rotate(rows) if rotated else rows, number_format, hessian)])
+
+    matrices, start = [], 0
+    for band in bands:
+        pieces = table.cut(start, start := start + band.rows).pieces()
+        jobs, costs = [partial(job, piece, band.format) for piece in pieces], [piece.codes.size for piece in pieces]
+        matrices.append(Matrix.stack([unpack(result)[0] for result in cluster.share(jobs, costs)]))
+    return pack(matrices)

@@ -1,31 +1,23 @@
 """Distillation: train some of a compressed model's parameters to predict what the original predicts."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from exporter.network import (
-    EndsNet,
-    LinearNet,
-    MatrixNet,
-    Multiplier,
-    block_nets,
-    fast_dtype,
-    final_features,
-)
-from exporter.progress import track
-from quant.matrix import Matrix
+from exporter import cluster, memory
+from exporter.devices import fast_dtype, here, seeded
+from exporter.ends import EndsNet, final_features
+from exporter.network import Multiplier
+from exporter.student import Student
+from exporter.workspace import Workspace
 from runtime_cpu.description import Decoder
 
-WINDOWS_PER_STEP = 1
 _SURVEYED = 3
 _SCALE_RATE, _BIAS_RATE, _ADAPTER_RATE = 0.004, 0.008, 0.006
 _ROWS_OF_LOGITS = 256
-_ADAPTER_RANK = 16
 
 Rates = tuple[list[Tensor], float]
 
@@ -33,46 +25,27 @@ Rates = tuple[list[Tensor], float]
 class Teacher:
     """The original's predictions on the training windows, kept as what its head reads, and computed once."""
 
-    def __init__(self, original: Decoder, windows: Tensor, steps: int, seed: int) -> None:
-        self.ends = EndsNet(original, fast_dtype())
-        self.windows = windows[: steps * WINDOWS_PER_STEP]
-        self.features = final_features(self.ends, self.windows, "Recording the original")
-        self.generator = torch.Generator().manual_seed(seed)
-        self.batches = self._batches()
+    def __init__(self, original: Decoder, windows: Tensor, steps: int, seed: int, work: Workspace) -> None:
+        self.ends, self.windows = EndsNet(original, fast_dtype()), cluster.mine(windows[: max(steps, cluster.world())])
+        self.features = final_features(self.ends, self.windows, "Recording the original", work)
+        self.seed, self._generator = seed, seeded(seed)
+        self._queue: list[int] = []
 
-    def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        while True:
-            for rows in torch.randperm(len(self.windows), generator=self.generator).split(WINDOWS_PER_STEP):
-                yield self.windows[rows], self.features[rows]
-
-
-class Student(nn.Module):
-    def __init__(self, decoder: Decoder) -> None:
-        super().__init__()
-        self.ends = EndsNet(decoder, fast_dtype())
-        self.blocks = list(block_nets(decoder, fast_dtype()))
-        self.stack = nn.Sequential(*self.blocks)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.ends.features(self.stack(self.ends.embed(ids)))
-
-    def linears(self) -> list[LinearNet]:
-        return [linear for block in self.blocks for linear in block.linears.values()]
-
-    def describe(self) -> Decoder:
-        return self.ends.describe([block.describe() for block in self.blocks])
+    def lessons(self, count: int) -> list[int]:
+        """The next windows to train on. None comes twice before every one has come."""
+        while len(self._queue) < count:
+            self._queue += torch.randperm(len(self.windows), generator=self._generator).tolist()
+        taken, self._queue = self._queue[:count], self._queue[count:]
+        return taken
 
 
-def _backpropagate_kl(student: Student, teacher: Teacher) -> None:
+def _kl_gradient(student: EndsNet, teacher: Teacher, window: int, features: Tensor) -> Tensor:
     """The gradient of KL at the logits is the difference of the two distributions, so the loss is never formed."""
-    ids, wanted = next(teacher.batches)
-    features = student(ids).flatten(0, 1)
-    detached = features.detach().requires_grad_()
-    for start in range(0, len(features), _ROWS_OF_LOGITS):
-        rows = slice(start, start + _ROWS_OF_LOGITS)
-        logits = student.ends.logits(detached[rows])
-        logits.backward(logits.detach().softmax(-1).sub_(teacher.ends.logits(wanted.flatten(0, 1)[rows]).softmax(-1)))
-    features.backward(detached.grad)
+    slopes = []
+    for ours, theirs in zip(*(x.split(_ROWS_OF_LOGITS) for x in (features[0], teacher.features[window])), strict=True):
+        difference = student.logits(ours).softmax(-1).sub_(teacher.ends.logits(here(theirs)).softmax(-1))
+        slopes.append(difference @ student.head)
+    return torch.cat(slopes)[None]
 
 
 def _survey(student: Student, teacher: Teacher) -> tuple[float, list[Rates]]:
@@ -83,73 +56,58 @@ def _survey(student: Student, teacher: Teacher) -> tuple[float, list[Rates]]:
         sizes[linear] = output.abs().float().median().item()
 
     hooks, divergences = [linear.register_forward_hook(note) for linear in student.linears()], []
-    for ids, wanted in zip(teacher.windows[:_SURVEYED], teacher.features, strict=False):
-        ours = student.ends.logits(student(ids[None])[0]).float().log_softmax(-1)
-        theirs = teacher.ends.logits(wanted).float().log_softmax(-1)
+    for window in (at % len(teacher.windows) for at in range(_SURVEYED)):
+        ours = student.ends.logits(student(teacher.windows[window, None])[0]).float().log_softmax(-1)
+        theirs = teacher.ends.logits(here(teacher.features[window])).float().log_softmax(-1)
         divergences.append(functional.kl_div(ours, theirs, reduction="batchmean", log_target=True).item())
     for hook in hooks:
         hook.remove()
-    rates: list[Rates] = [
-        ([module.change for module in student.modules() if isinstance(module, Multiplier)], _SCALE_RATE)
-    ]
-    rates += [([linear.bias], _BIAS_RATE * sizes[linear]) for linear in student.linears() if linear.bias is not None]
-    return max(sum(divergences) / len(divergences), 0), rates
+    biased = [linear for linear in student.linears() if linear.bias is not None]
+    divergence, *typical = cluster.mean(torch.tensor([sum(divergences) / _SURVEYED, *map(sizes.get, biased)])).tolist()
+    multipliers = [each for each in student.modules() if isinstance(each, Multiplier) and each not in student.frozen]
+    rates: list[Rates] = [([multiplier.change for multiplier in multipliers], _SCALE_RATE)]
+    for linear, size in zip(biased, typical, strict=True):
+        assert linear.bias is not None
+        rates.append(([linear.bias], _BIAS_RATE * size))
+    return max(divergence, 0), rates
 
 
-def _train(student: Student, teacher: Teacher, adapters: list[Tensor], steps: int, label: str) -> None:
-    """Adam's own noise costs in proportion to the squared rate, so rates scale with the root of the loss to win."""
-    divergence, rates = _survey(student, teacher)
-    pace = min(divergence, 1) ** 0.5
-    groups = [{"params": members, "lr": rate * pace} for members, rate in (*rates, (adapters, _ADAPTER_RATE))]
-    parameters = list(student.requires_grad_().parameters())
-    optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 10, 1) * (1 - step / steps))
-    for _ in track(range(steps), label):
-        _backpropagate_kl(student, teacher)
+def train(
+    student: Student, teacher: Teacher, adapters: list[Tensor], windows: int, label: str, work: Workspace
+) -> None:
+    """One window a step in each process. Adam's own noise costs in proportion to the squared rate, so rates scale
+    with the root of the loss to win, and with the root of the windows in a step."""
+    student.settle(memory.budget(), teacher.windows.shape[1])
+    (divergence, rates), steps = _survey(student, teacher), math.ceil(windows / cluster.world())
+    pace, rates = (min(divergence, 1) * cluster.world()) ** 0.5, [*rates, (adapters, _ADAPTER_RATE)]
+    parameters = [parameter.requires_grad_() for members, _ in rates for parameter in members]
+    optimizer = torch.optim.Adam([{"params": members} for members, _ in rates], betas=(0.9, 0.98), fused=True)
+    state = {}
+    for number, parameter in enumerate(parameters):
+        moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[parameter] = kept = {"step": torch.zeros(()), **moments}
+        state |= {f"{number}.{key}": value for key, value in {**kept, "value": parameter}.items()}
+    lessons, warm_up = teacher.lessons(steps), math.ceil(10 / cluster.world())
+    for step in work.steps(label, steps, state):
+        for group, (_, rate) in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate * pace * min((step + 1) / warm_up, 1) * (1 - step / steps)
+        window = lessons[step]
+        student.backpropagate(teacher.windows[window, None], partial(_kl_gradient, student.ends, teacher, window))
+        _average_gradients(parameters)
         if nn.utils.clip_grad_norm_(parameters, 1.0).isfinite():
             optimizer.step()
         optimizer.zero_grad()
-        schedule.step()
     student.requires_grad_(False)
 
 
-def tune(decoder: Decoder, teacher: Teacher, steps: int) -> Decoder:
+def _average_gradients(parameters: list[Tensor]) -> None:
+    if cluster.world() > 1:
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        nn.utils.vector_to_parameters(cluster.mean(nn.utils.parameters_to_vector(gradients)), gradients)
+
+
+def tune(decoder: Decoder, teacher: Teacher, windows: int, stock: bool, work: Workspace) -> Decoder:
     """Train what stays continuous after quantizing."""
-    student = Student(decoder)
-    _train(student, teacher, [], steps, "Tuning scales, biases and norms")
-    return student.describe()
-
-
-class _Adapted(nn.Module):
-    """A float factor plus a low-rank change (LoRA), in proportion to the size of each row."""
-
-    def __init__(self, factor: MatrixNet, generator: torch.Generator) -> None:
-        super().__init__()
-        rows, columns = factor.values.shape
-        self.factor, self.sizes = factor, factor.dense().square().mean(1, keepdim=True).sqrt()
-        self.down = nn.Parameter(torch.randn(_ADAPTER_RANK, columns, generator=generator) / _ADAPTER_RANK**0.5)
-        self.up = nn.Parameter(torch.zeros(rows, _ADAPTER_RANK))
-
-    def forward(self, x: Tensor) -> Tensor:
-        change = functional.linear(functional.linear(x, self.down.to(x.dtype)), (self.sizes * self.up).to(x.dtype))
-        return self.factor(x) + change
-
-    def merged(self) -> MatrixNet:
-        weight = torch.from_numpy(self.factor.describe().dense()) + (self.sizes * self.up @ self.down).detach()
-        return MatrixNet(Matrix.from_floats(weight.numpy()), self.factor.values.dtype)
-
-
-def recover(decoder: Decoder, teacher: Teacher, steps: int) -> Decoder:
-    """SVD-LLM's sequential recovery of float factors: adapt every W_u and merge, then every W_v."""
-    student = Student(decoder)
-    segments: list[Any] = [segment for linear in student.linears() for segment in linear.segments]
-    chains = [segment for segment in segments if len(segment) == 2]
-    for place, name in ((1, "W_u"), (0, "W_v")):
-        adapters: list[Tensor] = []
-        for chain in chains:
-            chain[place] = adapted = _Adapted(chain[place], teacher.generator)
-            adapters += [adapted.up.requires_grad_(False), adapted.down.requires_grad_(False)]
-        _train(student, teacher, adapters, math.ceil(steps / 2), f"Recovering {name}")
-        for chain in chains:
-            chain[place] = chain[place].merged()
-    return student.describe()
+    student = Student(decoder, stock)
+    train(student, teacher, [], windows, "Tuning scales, biases and norms", work)
+    return student.store(work)

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import runtime_cpu
-from exporter.network import EndsNet, final_features
+from exporter.devices import array, here
+from exporter.ends import EndsNet, final_features
 from exporter.options import Options
 from exporter.quality import compare, scored_positions
 from runtime_cpu.description import Decoder
@@ -35,7 +36,7 @@ class Judge:
 
     def _original_logits(self, index: int) -> NDArray:
         ends, features = self._reference
-        return ends.logits(features[index, scored_positions(features.shape[1])]).numpy()
+        return array(ends.logits(here(features[index, scored_positions(features.shape[1])])))
 
     def figures(self, path: Path) -> dict[str, Any]:
         self._original_logits(0)  # before another progress bar starts

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from quant import e8p, grid
 
 Bytes = NDArray[np.uint8]
+TILE_ROWS = 16
+STEP_COLUMNS = 32
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,14 @@ class Format:
     """The mean squared error on a unit Gaussian at that scale."""
     encode: Callable[[NDArray], Bytes]
     decode: Callable[[Bytes], NDArray]
+    step_columns = STEP_COLUMNS
+
+    def codes_shape(self, rows: int, columns: int) -> tuple[int, ...]:
+        return rows // TILE_ROWS, columns // STEP_COLUMNS, self.bits, 64
+
+    def row_bytes(self, columns: int) -> int:
+        """Codes and scale."""
+        return columns * self.bits // 8 + 2
 
 
 def _grid(bits: int, step: float, error: float) -> Format:

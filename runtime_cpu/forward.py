@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from quant.matrix import TILE_ROWS
+from quant.formats import TILE_ROWS
 from runtime_cpu.cache import Cache
-from runtime_cpu.description import READERS, Block, Decoder
+from runtime_cpu.description import Block, Decoder
 from runtime_cpu.program import Product, Program, Source, odd_rotation, product_fields, stride
 from runtime_cpu.records import ATTENTION, CHUNK, EMBEDDING, PRODUCT, Kind
 from runtime_cpu.team import address, pages
@@ -48,7 +48,7 @@ class Forward:
 
     def _from_residual(self, block: Block, inlet: str) -> NDArray:
         """Run the layers that read the normalized residual. Their outputs lie side by side."""
-        linears = [block.linears[name] for name in READERS[inlet]]
+        linears = [block.linears[name] for name in self._config.readers[inlet]]
         widths = [linear.segments[0][-1].rows for linear in linears]
         out = self.program.buffer(inlet, sum(widths))
         source = Source(self.hidden, block.inlets[inlet], self._config.norm_epsilon)

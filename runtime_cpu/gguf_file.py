@@ -50,15 +50,20 @@ def _array(tensor: ReaderTensor) -> NDArray:
     return tensor.data.view(TENSOR_TYPES[tensor.tensor_type])
 
 
+def read_contents(path: Path) -> tuple[dict[str, Any], dict[str, NDArray]]:
+    """The metadata and the mapped tensors."""
+    with path.open("rb") as file:
+        require(file.read(4) == b"GGUF", "it is not a GGUF file")
+    with np.errstate(over="raise"):
+        reader = _StrictReader(path)
+    require("general.architecture" in reader.fields, "it names no architecture")
+    metadata = {name: field.contents() for name, field in reader.fields.items()}
+    return metadata, {tensor.name: _array(tensor) for tensor in reader.tensors}
+
+
 def read_gguf(path: Path) -> Bundle:
     try:
-        with path.open("rb") as file:
-            require(file.read(4) == b"GGUF", "it is not a GGUF file")
-        with np.errstate(over="raise"):
-            reader = _StrictReader(path)
-        require("general.architecture" in reader.fields, "it names no architecture")
-        metadata = {name: field.contents() for name, field in reader.fields.items()}
-        return to_bundle(metadata, {tensor.name: _array(tensor) for tensor in reader.tensors})
+        return to_bundle(*read_contents(path))
     except OSError as error:
         raise InputError(f"cannot open {path}: {error.strerror}") from error
     except (ValueError, LookupError, ArithmeticError, RecursionError, zlib.error) as error:

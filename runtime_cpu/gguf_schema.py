@@ -2,8 +2,8 @@
 
 import json
 import zlib
-from collections.abc import Iterator
-from dataclasses import fields
+from collections.abc import Iterator, Sequence
+from dataclasses import MISSING, fields
 from itertools import count, takewhile
 from typing import Any
 
@@ -12,17 +12,19 @@ from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from quant.formats import FORMATS
+from quant.ggml import BLOCK_FORMATS
 from quant.matrix import Matrix
-from runtime_cpu.description import READERS, Block, Bundle, Config, Decoder, Inlet, Latent, Linear, Table
+from runtime_cpu.description import Block, Bundle, Config, Decoder, Inlet, Latent, Linear, Table
 from runtime_cpu.errors import require
 from runtime_cpu.validation import validate
 from runtime_cpu.vocabulary import Vocabulary
 
 ARCHITECTURE = "svdllm"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Each version only adds optional keys and tensors to the one before."""
 MAX_TOKENIZER_BYTES = 1 << 28
 
-_CONFIG_KEYS = {
+CONFIG_KEYS = {
     "hidden": "svdllm.embedding_length",
     "intermediate": "svdllm.feed_forward_length",
     "heads": "svdllm.attention.head_count",
@@ -33,23 +35,41 @@ _CONFIG_KEYS = {
     "norm_epsilon": "svdllm.attention.layer_norm_rms_epsilon",
     "attention_scale": "svdllm.attention.scale",
     "frequencies": "svdllm.rope.frequencies",
+    "amplitude": "svdllm.rope.amplitude",
+    "long_frequencies": "svdllm.rope.long_frequencies",
+    "long_threshold": "svdllm.rope.long_threshold",
+    "local_frequencies": "svdllm.rope.local_frequencies",
+    "windows": "svdllm.attention.windows",
+    "activation": "svdllm.activation",
+    "centred": "svdllm.centred_norms",
+    "learned_positions": "svdllm.learned_positions",
+    "head_norms": "svdllm.attention.head_norms",
+    "head_norm_epsilon": "svdllm.attention.head_norm_epsilon",
+    "post_norms": "svdllm.post_norms",
 }
-_TOKENIZER = "tokenizer.json.zlib"
+_TOKENIZER, _PIECES, _PIECE_ENDS = "tokenizer.json.zlib", "tokenizer.pieces", "tokenizer.piece_ends"
 
 Tensors = Iterator[tuple[str, NDArray]]
 
 
+def decoder_metadata(decoder: Decoder) -> dict[str, Any]:
+    metadata = {
+        "svdllm.format_version": FORMAT_VERSION,
+        "svdllm.block_count": len(decoder.blocks),
+        **{key: getattr(decoder.config, name) for name, key in CONFIG_KEYS.items()},
+        "svdllm.cache.head_count": tuple(block.cache_shape(decoder.config).heads for block in decoder.blocks),
+    }
+    return {key: value for key, value in metadata.items() if value != ()}
+
+
 def to_metadata(bundle: Bundle) -> dict[str, Any]:
     """Every key but `general.architecture`."""
-    decoder, vocabulary = bundle.decoder, bundle.vocabulary
+    vocabulary = bundle.vocabulary
     metadata = {
         "general.name": bundle.name,
-        "svdllm.format_version": FORMAT_VERSION,
+        **decoder_metadata(bundle.decoder),
         "svdllm.settings": json.dumps(bundle.settings),
         "svdllm.original_parameters": bundle.original_parameters,
-        "svdllm.block_count": len(decoder.blocks),
-        **{key: getattr(decoder.config, name) for name, key in _CONFIG_KEYS.items()},
-        "svdllm.cache.head_count": tuple(block.cache_shape(decoder.config).heads for block in decoder.blocks),
         "tokenizer.stop_token_ids": vocabulary.stop_ids,
         "tokenizer.special_tokens": json.dumps(vocabulary.special_tokens),
         "tokenizer.chat_template": vocabulary.chat_template,
@@ -58,32 +78,45 @@ def to_metadata(bundle: Bundle) -> dict[str, Any]:
 
 
 def to_tensors(bundle: Bundle) -> Tensors:
-    """In the order in which a token reads them, so that memory is read front to back."""
-    decoder = bundle.decoder
     yield _TOKENIZER, np.frombuffer(bundle.vocabulary.compressed_tokenizer, np.uint8)
+    if pieces := bundle.vocabulary.pieces:
+        yield _PIECES, np.frombuffer(b"".join(pieces), np.uint8)
+        yield _PIECE_ENDS, np.cumsum([len(piece) for piece in pieces], dtype=np.int32)
+    yield from decoder_tensors(bundle.decoder)
+
+
+def decoder_tensors(decoder: Decoder) -> Tensors:
+    """In the order in which a token reads them, so that memory is read front to back."""
     yield _inlet("outlet", decoder.outlet)
+    if decoder.positions:
+        yield from matrix_tensors("positions", decoder.positions)
     for index, block in enumerate(decoder.blocks):
-        yield from ((f"blk.{index}.{name}", array) for name, array in _block(block))
+        yield from ((f"blk.{index}.{name}", array) for name, array in block_tensors(block, decoder.config))
     yield _inlet("final", decoder.final)
+    if decoder.head_bias is not None:
+        yield "head.bias", decoder.head_bias
     for name, table in (("head", decoder.head or ()), ("embedding", decoder.embedding)):
         for index, band in enumerate(table):
-            yield from _matrix(f"{name}.{index}", band)
+            yield from matrix_tensors(f"{name}.{index}", band)
 
 
 def _inlet(name: str, inlet: Inlet) -> tuple[str, NDArray]:
     return f"{name}.{'rotated_gain' if inlet.rotated else 'gain'}", inlet.gain
 
 
-def _matrix(name: str, matrix: Matrix) -> Tensors:
+def matrix_tensors(name: str, matrix: Matrix) -> Tensors:
     yield f"{name}.scale", matrix.scales
     yield f"{name}.{matrix.format.name}", matrix.codes
 
 
-def _block(block: Block) -> Tensors:
-    for inlet, names in READERS.items():
+def block_tensors(block: Block, config: Config) -> Tensors:
+    yield from ((f"{name}.norm", weight) for name, weight in block.norms.items())
+    for inlet, names in config.readers.items():
         if inlet == "attended" and block.latent:
             yield from (("cache.pairs", block.latent.pairs), ("cache.mix", block.latent.mix))
-            yield from _matrix("cache.expansion", block.latent.expansion)
+            if block.latent.blend is not None:
+                yield "cache.blend", block.latent.blend
+            yield from matrix_tensors("cache.expansion", block.latent.expansion)
         yield _inlet(inlet, block.inlets[inlet])
         for factor in (0, 1):
             for name in names:
@@ -92,14 +125,17 @@ def _block(block: Block) -> Tensors:
                     yield f"{name}.bias", linear.bias
                 for index, segment in enumerate(linear.segments):
                     if factor < len(segment):
-                        yield from _matrix(f"{name}.{index}.{factor}", segment[factor])
+                        yield from matrix_tensors(f"{name}.{index}.{factor}", segment[factor])
 
 
-class _Parts:
+class Parts:
     """Takes the parts of a model out of a file's tensors, so that any left over can be refused."""
 
-    def __init__(self, tensors: dict[str, NDArray]) -> None:
-        self.left = dict(tensors)
+    def __init__(self, tensors: dict[str, NDArray], stock_formats: bool = False) -> None:
+        self.left, self._formats = (
+            dict(tensors),
+            [*FORMATS.values(), *(BLOCK_FORMATS.values() if stock_formats else ())],
+        )
 
     def take(self, name: str) -> NDArray:
         require(name in self.left, f"tensor {name} is missing")
@@ -113,7 +149,7 @@ class _Parts:
         return Inlet(self.take(f"{name}.{'rotated_gain' if rotated else 'gain'}"), rotated)
 
     def matrix(self, name: str) -> Matrix:
-        found = [entry for entry in FORMATS.values() if f"{name}.{entry.name}" in self.left]
+        found = [entry for entry in self._formats if f"{name}.{entry.name}" in self.left]
         require(found, f"{name} has no codes in a known number format")
         codes, scales = self.take(f"{name}.{found[0].name}"), self.take(f"{name}.scale")
         require(codes.ndim == 4 and scales.dtype == bfloat16, f"{name} is not a packed matrix")
@@ -122,28 +158,39 @@ class _Parts:
     def matrices(self, name: str) -> Table:
         return tuple(self.matrix(member) for member in self.numbered(name, ".scale"))
 
-    def block(self, name: str, cache_heads: int) -> Block:
+    def block(self, prefix: str, config: Config, cache_heads: int) -> Block:
         linears = {
             layer: Linear(
-                tuple(self.matrices(segment) for segment in self.numbered(f"{name}.{layer}", ".0.scale")),
-                self.left.pop(f"{name}.{layer}.bias", None),
+                tuple(self.matrices(segment) for segment in self.numbered(prefix + layer, ".0.scale")),
+                self.left.pop(f"{prefix}{layer}.bias", None),
             )
-            for layers in READERS.values()
-            for layer in layers
+            for layer in config.shapes(config.full_cache)
         }
         latent = None
-        if f"{name}.cache.pairs" in self.left:
-            pairs, mix = self.take(f"{name}.cache.pairs"), self.take(f"{name}.cache.mix")
-            latent = Latent(cache_heads, pairs.ravel(), mix, self.matrix(f"{name}.cache.expansion"))
-        return Block({inlet: self.inlet(f"{name}.{inlet}") for inlet in READERS}, linears, latent)
+        if f"{prefix}cache.pairs" in self.left:
+            pairs, mix = self.take(f"{prefix}cache.pairs"), self.take(f"{prefix}cache.mix")
+            expansion, blend = self.matrix(f"{prefix}cache.expansion"), self.left.pop(f"{prefix}cache.blend", None)
+            latent = Latent(cache_heads, pairs.ravel(), mix, expansion, blend)
+        norms = {layer: self.take(f"{prefix}{layer}.norm") for layer in config.output_norms}
+        return Block({inlet: self.inlet(prefix + inlet) for inlet in config.readers}, linears, latent, norms)
+
+    def decoder(self, config: Config, blocks: Sequence[Block]) -> Decoder:
+        embedding, head = self.matrices("embedding"), self.matrices("head") or None
+        bias, positions = (
+            self.left.pop("head.bias", None),
+            self.matrix("positions") if config.learned_positions else None,
+        )
+        return Decoder(config, embedding, self.inlet("outlet"), blocks, self.inlet("final"), head, bias, positions)
 
 
 def to_bundle(metadata: dict[str, Any], tensors: dict[str, NDArray]) -> Bundle:
     """Rebuild and validate a bundle. Its arrays are those of `tensors`, not copies."""
 
-    def value(key: str, kind: Any, default: Any = None) -> Any:
-        found = metadata.get(key, default)
-        if kind in (int, float, str):
+    def value(key: str, kind: Any, default: Any = MISSING) -> Any:
+        if key not in metadata and default is not MISSING:
+            return default
+        found = metadata.get(key)
+        if kind in (int, float, str, bool):
             require(type(found) is kind, f"metadata {key} is missing or of the wrong type")
             return found
         element = kind.__args__[0]
@@ -156,23 +203,23 @@ def to_bundle(metadata: dict[str, Any], tensors: dict[str, NDArray]) -> Bundle:
         return found
 
     version = value("svdllm.format_version", int)
-    require(version == FORMAT_VERSION, f"its format version is {version}; this release reads {FORMAT_VERSION}")
-    parts = _Parts(tensors)
-    config = Config(**{entry.name: value(_CONFIG_KEYS[entry.name], entry.type) for entry in fields(Config)})
+    require(0 < version <= FORMAT_VERSION, f"its format version is {version}; this release reads 1 to {FORMAT_VERSION}")
+    parts = Parts(tensors)
+    config = Config(**{each.name: value(CONFIG_KEYS[each.name], each.type, each.default) for each in fields(Config)})
     cache_heads = value("svdllm.cache.head_count", tuple[int, ...])
     require(len(cache_heads) == value("svdllm.block_count", int), "the number of blocks is inconsistent")
-    blocks = [parts.block(f"blk.{index}", heads) for index, heads in enumerate(cache_heads)]
-    embedding, head = parts.matrices("embedding"), parts.matrices("head") or None
-    decoder = Decoder(config, embedding, parts.inlet("outlet"), blocks, parts.inlet("final"), head)
+    blocks = [parts.block(f"blk.{index}.", config, heads) for index, heads in enumerate(cache_heads)]
+    decoder = parts.decoder(config, blocks)
     validate(decoder)
 
     inflater = zlib.decompressobj()
     tokenizer = inflater.decompress(parts.take(_TOKENIZER).data, MAX_TOKENIZER_BYTES)
     require(inflater.eof, f"the tokenizer is cut short or over {MAX_TOKENIZER_BYTES} bytes")
-    require(not parts.left, f"tensor {next(iter(parts.left), '')} is unknown to this release")
+    unknown = parts.left.keys() - {_PIECES, _PIECE_ENDS}  # those two repeat the tokenizer, for the C library
+    require(not unknown, f"tensor {min(unknown, default='')} is unknown to this release")
     vocabulary = Vocabulary(
         tokenizer.decode(),
-        value("tokenizer.stop_token_ids", tuple[int, ...], []),
+        value("tokenizer.stop_token_ids", tuple[int, ...], ()),
         value("tokenizer.chat_template", str, "") or None,
         mapping("tokenizer.special_tokens"),
     )

@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from quant.formats import FLOAT16, FORMATS
-from quant.matrix import TILE_ROWS, Matrix, round_up
+from quant.formats import FLOAT16, FORMATS, TILE_ROWS
+from quant.matrix import Matrix, round_up
 from quant.rotation import hartley, power_of_two
 from runtime_cpu.description import Inlet, Linear
 from runtime_cpu.records import HEADER_BYTES, INPUT, PANEL_ROWS, PRODUCT, SPARE_ROWS, SUMS_BYTES, TASK, Kind

@@ -6,8 +6,9 @@ import numpy as np
 from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
-from quant.matrix import STEP_COLUMNS, TILE_ROWS, Matrix
-from runtime_cpu.description import INLET_OF, READERS, Block, Config, Decoder, Linear, Table
+from quant.formats import STEP_COLUMNS, TILE_ROWS
+from quant.matrix import Matrix
+from runtime_cpu.description import ACTIVATIONS, INLET_OF, Block, Config, Decoder, Linear, Table
 from runtime_cpu.errors import require
 
 MAX_WIDTH = 65536  # int32 sums of int8 products stay exact up to here
@@ -28,15 +29,27 @@ def validate_config(config: Config) -> None:
         ("context length", config.max_positions, 1, 1 << 24),
     ):
         require(0 < value <= limit and value % unit == 0, f"the {name}, {value}, is not a multiple of {unit} ≤ {limit}")
-    require(2 * len(config.frequencies) == config.head_dim, "the RoPE frequencies do not fit the head width")
-    constants = (config.norm_epsilon, config.attention_scale, *config.frequencies)
-    require(all(0 <= value < math.inf for value in constants), "a norm or attention constant is out of range")
+    ropes = [config.frequencies, *filter(None, [config.local_frequencies])]
+    ropes += [config.long_frequencies] if config.long_threshold else []
+    require(all(2 * len(each) == config.head_dim for each in ropes), "the RoPE frequencies do not fit the head width")
+    constants = (config.norm_epsilon, config.head_norm_epsilon, config.attention_scale, config.amplitude)
+    require(
+        all(0 <= value < math.inf for values in (constants, config.windows, *ropes) for value in values),
+        "a norm or attention constant is out of range",
+    )
+    require(config.activation in ACTIVATIONS, f"the activation {config.activation!r} is not supported")
 
 
 def validate(decoder: Decoder) -> None:
     config = decoder.config
     validate_config(config)
     require(0 < len(decoder.blocks) <= MAX_BLOCKS, f"the number of blocks is not between 1 and {MAX_BLOCKS}")
+    require(len(config.windows) in (0, len(decoder.blocks)), "the list of windows does not fit the number of blocks")
+    require((decoder.positions is not None) == config.learned_positions, "the table of positions is missing or stray")
+    if decoder.positions is not None:
+        _matrix("the table of positions", decoder.positions, config.position_rows, config.hidden)
+    if decoder.head_bias is not None:
+        _array("the head's bias", decoder.head_bias, np.float16, config.table_rows)
     _table("the embedding", decoder.embedding, config)
     if decoder.head is not None:
         _table("the head", decoder.head, config)
@@ -55,7 +68,7 @@ def _array(name: str, array: NDArray, dtype: type, *shape: int) -> None:
 
 def _matrix(name: str, matrix: Matrix, rows: int, columns: int) -> None:
     require(rows % TILE_ROWS == 0 and columns % STEP_COLUMNS == 0 and columns <= MAX_WIDTH, f"{name} has a bad shape")
-    _array(name, matrix.codes, np.uint8, rows // TILE_ROWS, columns // STEP_COLUMNS, matrix.format.bits, 64)
+    _array(name, matrix.codes, np.uint8, *matrix.format.codes_shape(rows, columns))
     _array(f"the scale of {name}", matrix.scales, bfloat16, rows)
 
 
@@ -77,8 +90,11 @@ def _linear(name: str, linear: Linear, rows: int, columns: int) -> None:
 
 
 def _block(name: str, block: Block, config: Config) -> None:
-    require(block.inlets.keys() == READERS.keys() and block.linears.keys() == INLET_OF.keys(), f"{name} is incomplete")
     cache = block.cache_shape(config)
+    parts = (block.inlets, config.readers), (block.linears, config.shapes(cache)), (block.norms, config.output_norms)
+    require(all(found.keys() == wanted.keys() for found, wanted in parts), f"{name} is incomplete")
+    for layer, width in config.output_norms.items():
+        _array(f"{name}'s {layer} norm", block.norms[layer], np.float16, width)
     if latent := block.latent:
         require(latent.heads > 0 and config.kv_heads % latent.heads == 0, f"{name} groups its KV heads unevenly")
         widest = config.kv_heads // latent.heads * config.head_dim
@@ -86,6 +102,9 @@ def _block(name: str, block: Block, config: Config) -> None:
         _array(f"{name}'s list of pairs", latent.pairs, np.int32, cache.width // 2)
         require(latent.pairs.min() >= 0 and latent.pairs.max() < config.head_dim // 2, f"{name} names a missing pair")
         _array(f"{name}'s query mix", latent.mix, np.float32, config.kv_heads, cache.width)
+        require((latent.blend is not None) == config.head_norms, f"{name}'s key blend is missing or stray")
+        if latent.blend is not None:
+            _array(f"{name}'s key blend", latent.blend, np.float32, config.kv_heads, cache.width)
         _matrix(f"{name}'s value expansion", latent.expansion, *config.expansion_shape(cache))
     for layer, (rows, columns) in config.shapes(cache).items():
         _linear(f"{name}'s {layer}", block.linears[layer], rows, columns)

@@ -15,6 +15,12 @@ from tokenizers.decoders import DecodeStream
 from runtime_cpu.errors import InputError, require
 
 Message = Mapping[str, str]
+BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
+
+# Byte-level tokenizers spell a visible byte as itself, and the others, in order, from U+0100 on.
+_VISIBLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE}
+_BYTE_OF |= {chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - _VISIBLE))}
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,25 @@ class Vocabulary:
     @cached_property
     def compressed_tokenizer(self) -> bytes:
         return zlib.compress(self.tokenizer_json.encode(), 9)
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        """The bytes that each token adds to a text, for runtimes with no tokenizer. Special tokens add none."""
+        if not self.tokenizer_json:
+            return []
+        tokenizer, decoding = self.tokenizer, json.dumps(json.loads(self.tokenizer_json)["decoder"])
+        added, ids = tokenizer.get_added_tokens_decoder(), tokenizer.get_vocab()
+        pieces = [b""] * (max(ids.values()) + 1)
+        for token, index in ids.items():
+            if "ByteFallback" in decoding and (byte := BYTE_TOKEN.fullmatch(token)):
+                pieces[index] = bytes.fromhex(byte[1])
+            elif index in added and added[index].special:
+                continue
+            elif "ByteLevel" in decoding and all(char in _BYTE_OF for char in token):
+                pieces[index] = bytes(_BYTE_OF[char] for char in token)
+            else:  # after another token, since a decoder may strip the first one's space
+                pieces[index] = tokenizer.decode([index] * 2).removeprefix(tokenizer.decode([index])).encode()
+        return pieces
 
     @cached_property
     def prefix(self) -> list[int]:

@@ -13,7 +13,12 @@ from runtime_cpu.gguf_file import TENSOR_TYPES
 from runtime_cpu.gguf_schema import ARCHITECTURE, to_metadata, to_tensors
 
 ALIGNMENT = 64
-_VALUE_TYPES = {int: GGUFValueType.UINT64, float: GGUFValueType.FLOAT64, str: GGUFValueType.STRING}
+_VALUE_TYPES = {
+    bool: GGUFValueType.BOOL,
+    int: GGUFValueType.UINT64,
+    float: GGUFValueType.FLOAT64,
+    str: GGUFValueType.STRING,
+}
 _TENSOR_TYPES = {dtype: kind for kind, dtype in TENSOR_TYPES.items()}
 
 

@@ -20,6 +20,8 @@ class Target:
     """What `inspect` will say of the output. Reads only the shapes of the bundle's arrays."""
     replaces: Callable[[Path], bool]
     """Whether `--overwrite` may replace what is at this path."""
+    stock: bool = False
+    """Whether it holds only whole matrices in llama.cpp's formats."""
 
 
 TARGETS = {

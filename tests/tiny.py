@@ -9,8 +9,9 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from exporter.layout import Band, Form, Layout, random_matrices, stand_in
-from exporter.network import EndsNet, final_features
+from exporter.ends import EndsNet, final_features
+from exporter.layout import Band, Form, Layout
+from exporter.stand_in import random_matrices, stand_in
 from quant.formats import FORMATS
 from runtime_cpu.description import INLET_OF, Bundle, CacheShape, Config, Inlet
 from runtime_cpu.vocabulary import Vocabulary
@@ -128,7 +129,7 @@ def mixed_bundle():
 def pytorch_logits(decoder, ids):
     """The same weights in float32 PyTorch, which rebuilds whole keys and values."""
     ends = EndsNet(decoder, torch.float32)
-    return ends.logits(final_features(ends, torch.tensor([ids]), "Reference")[0]).numpy()
+    return ends.logits(final_features(ends, torch.tensor([ids]))[0]).numpy()
 
 
 def token_ids(count, seed=0):

@@ -19,7 +19,7 @@ def command(
 ) -> None:
     """Measure perplexity as llama-perplexity does."""
     from exporter.quality import perplexity, text_windows
-    from exporter.text import read_text
+    from exporter.reading import read_text
 
     model = runtime_cpu.load(file, threads, context)
     cut = text_windows(model, read_text(text), context, windows)

@@ -19,7 +19,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 def command(
     context: Context,
-    model: Annotated[str, Argument(help="A Hugging Face hub id or a folder.")] = DEFAULT_MODEL,
+    model: Annotated[str, Argument(help="A hub id, or the folder of a model or a PEFT adapter.")] = DEFAULT_MODEL,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of a hub model.")] = None,
     target: Annotated[list[str] | None, Option(help="gguf (the default) or onnx. May repeat.")] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", help="A file for gguf; a folder for onnx or several targets.")
@@ -32,17 +33,22 @@ def command(
         str | None, Option(help="In place of --bits and --ratio: the best model within this size on disk, as in 55MB.")
     ] = None,
     codebook: Annotated[str, Option(help="For 2 bits: e8p, or int, which takes less RAM in ONNX Runtime.")] = "e8p",
-    method: Annotated[str, Option(help="auto (our best) or svd-llm (the paper's).")] = "auto",
+    method: Annotated[str, Option(help="auto (our best), or a paper's: svd-llm, dipsvd, asvd, fwsvd or svd.")] = "auto",
+    search_trials: Annotated[int, Option(help="For dipsvd: trials of Bayesian search for each block's ratio.")] = 0,
+    recovery_order: Annotated[str, Option(help="Which factors recovery trains first: uv or vu.")] = "uv",
     effort: Annotated[str, Option(help="none (no training), standard or max.")] = "standard",
     calibration: Annotated[
-        Path | None, Option(help="A text file or chat JSONL. Default: text that the model writes itself.")
+        str | None,
+        Option(help="Text, JSON, CSV, Parquet, a folder or a hub dataset. Default: the model writes it."),
     ] = None,
-    recovery_data: Annotated[Path | None, Option(help="Other text to train on than the calibration text.")] = None,
+    recovery_data: Annotated[str | None, Option(help="Other text to train on than the calibration text.")] = None,
     max_kl: Annotated[
         float | None, Option(help="Fail above this KL divergence, rather than on collapse. inf never fails.")
     ] = None,
     seed: int = 0,
-    device: Annotated[str, Option(help="auto or cpu: export runs only on the CPU so far.")] = "auto",
+    device: Annotated[str, Option(help="auto (CUDA if there is any), cpu, cuda or mps.")] = "auto",
+    memory: Annotated[str | None, Option(help="Spill and stream so as to stay near this much, as in 6GB.")] = None,
+    report: Annotated[Path | None, Option(help="Also write an HTML page that compares it with the original.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Predict the sizes without compressing.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
     as_json: Json = False,
@@ -56,7 +62,8 @@ def command(
     except GateError as error:
         show(error.summary, as_json, _rows(error.summary))
         raise
-    show(summary, as_json, _rows(summary))
+    if summary["outputs"]:  # under torchrun, only the first process has any
+        show(summary, as_json, _rows(summary))
 
 
 def _prepare_process() -> None:

@@ -6,8 +6,8 @@ With E = W - Ŵ it lowers tr(E H Eᵀ), or tr(G E H Eᵀ) when the outputs are w
 import torch
 from torch import Tensor
 
-from quant.formats import FLOAT16, Format
-from quant.matrix import TILE_ROWS, Matrix
+from quant.formats import FLOAT16, TILE_ROWS, Format
+from quant.matrix import Matrix
 from quant.solvers.nearest import nearest
 
 GROUP = 8
@@ -40,7 +40,7 @@ def quantize(
     """
     weights = weights.float()
     if number_format is FLOAT16:
-        return Matrix.from_floats(weights.numpy())
+        return Matrix.from_floats(weights.cpu().numpy())
     spread = weights.square().mean(1).sqrt()
     if number_format.bits > 4:  # fine grids lose more to one clipped weight than to a wider step
         spread = torch.maximum(spread, weights.abs().amax(1) / (number_format.step * number_format.zero * 1.25))
@@ -58,7 +58,7 @@ def quantize(
         values = _sweep_columns(targets, number_format, across)
     else:
         values = _sweep_diagonals(targets[order], number_format, across, down)[order.argsort()]
-    return Matrix.pack(number_format, values.numpy(), scales.numpy())
+    return Matrix.pack(number_format, values.cpu().numpy(), scales.cpu().numpy())
 
 
 def _sweep_columns(targets: Tensor, number_format: Format, across: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from onnx_ir import DataType
 
 from quant.formats import FLOAT16
 from quant.matrix import Matrix
-from runtime_cpu.description import READERS, Block, Decoder, Inlet, Latent, Linear
+from runtime_cpu.description import Block, Decoder, Inlet, Latent, Linear
 from runtime_cpu.onnx_folder import EARLIER_COUNT, EARLIER_LOGITS, PAST, PRESENT
 from targets.onnx.activations import Source
 from targets.onnx.codes import stored_codes, stored_halves, stored_scales
@@ -80,7 +80,7 @@ class _Builder:
 
     def _attention(self, block: Block, index: int, turns: tuple[Value, ...]) -> None:
         graph, config, latent, cache = self.graph, self.config, block.latent, block.cache_shape(self.config)
-        layers = [block.linears[name] for name in READERS["attention"]]
+        layers = [block.linears[name] for name in self.config.readers["attention"]]
         queries, keys, values = linears(self._normed(block.inlets["attention"]), layers)
         if latent:
             queries = self._per_kv_head(queries, config.head_dim, self._query_mix(latent))
@@ -128,7 +128,7 @@ class _Builder:
 
     def _mlp(self, block: Block) -> None:
         graph, inlet = self.graph, block.inlets["gated"]
-        layers = [block.linears[name] for name in READERS["mlp"]]
+        layers = [block.linears[name] for name in self.config.readers["mlp"]]
         gate, up = linears(self._normed(block.inlets["mlp"]), layers, last_gain=graph.floats(inlet.gain))
         gated = graph("Mul", graph("QuickGelu", gate, alpha=1.0), up)  # with α = 1 it is SiLU
         (self.update,) = linears(Source(graph, gated, len(inlet.gain), inlet.rotated), [block.linears["down"]])

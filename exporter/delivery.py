@@ -1,0 +1,44 @@
+"""Write each target aside and score it. Only a model that passes its gate takes the name that was asked for."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from exporter import GateError
+from exporter.options import Options
+from exporter.outputs import set_aside
+from exporter.verification import Judge, failure
+from exporter.workspace import Workspace
+from runtime_cpu.description import Bundle
+from runtime_cpu.files import put_in_place
+from targets.registry import TARGETS
+
+
+def deliver(
+    bundles: dict[str, Bundle],
+    paths: dict[str, Path],
+    judge: Judge,
+    options: Options,
+    work: Workspace,
+    advice: str | None,
+) -> dict[str, Any]:
+    (work / "drafts").discard()  # those of an export that was killed
+    drafts, results = {name: (work / "drafts" / name).folder / "draft" for name in paths}, []
+    for name, draft in drafts.items():
+        TARGETS[name].write(bundles[name], draft)
+        results.append({"target": name, **judge.figures(draft)})
+    problem = next(filter(None, (failure(result, options) for result in results)), None)
+    for result, (name, path) in zip(results, paths.items(), strict=True):
+        if problem or (os.path.lexists(path) and not options.overwrite):  # it may have appeared meanwhile
+            path = set_aside(path, "rejected" if problem else "new")
+        put_in_place(drafts[name], path)
+        result["path"] = str(path)
+    summary = summarize(results, advice=advice, passed=problem is None)
+    if problem:
+        raise GateError(f"{problem}. The result is kept as {summary['path']}", summary)
+    return summary
+
+
+def summarize(results: list[dict[str, Any]], **shared: Any) -> dict[str, Any]:
+    """The first target's figures stand at the top level, and every target's under `outputs`."""
+    return {**results[0], **shared, "outputs": results}
