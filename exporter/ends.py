@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from exporter.devices import array, tensor
 from exporter.memory import in_batches
 from exporter.network import BlockNet, InletNet, MatrixNet, normalize, rotate
 from exporter.progress import track
 from exporter.workspace import Workspace
+from quant.solvers.products import linear
 from runtime_cpu.description import Block, Decoder, Table
 
 
@@ -63,7 +63,8 @@ class EndsNet(nn.Module):
         return (rotate(x) if self.final.rotated else x).to(self.dtype)
 
     def logits(self, features: Tensor) -> Tensor:
-        return functional.linear(features, self.head, self.bias)
+        logits = linear(features, self.head)
+        return logits if self.bias is None else logits + self.bias
 
     def describe(self, blocks: Sequence[Block]) -> Decoder:
         return replace(self.decoder, outlet=self.outlet.describe(), blocks=blocks, final=self.final.describe())

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from quant.solvers.products import linear, times
+
 
 @dataclass(frozen=True)
 class Factors:
@@ -25,10 +27,10 @@ def whitened_svd(weight: Tensor, inputs: Tensor, outputs: Tensor, rank: int | No
         flipped = whitened_svd(weight.mH, outputs, inputs, rank)
         return Factors(flipped.down.mH, flipped.up.mH, flipped.energies)
     lower = torch.linalg.cholesky(outputs)
-    weighted = lower.mH @ weight.to(lower.dtype)
-    energies, basis = torch.linalg.eigh(weighted @ inputs @ weighted.mH)
+    weighted = linear(weight.to(lower.dtype).mT, lower.mH).mT
+    energies, basis = torch.linalg.eigh(linear(linear(weighted, inputs.conj()), weighted.conj()))
     energies, basis = energies.flip(-1).clamp(min=0), basis.flip(-1)[..., :rank]
     # The floor only shares a component's size between the two factors; it does not change their product.
     roots = (energies[..., :rank] + 1e-6 * energies.mean(-1, keepdim=True) + 1e-30) ** 0.25
     up = torch.linalg.solve_triangular(lower.mH, basis * roots[..., None, :], upper=True)
-    return Factors(up, (basis / roots[..., None, :]).mH @ weighted, energies)
+    return Factors(up, times((basis / roots[..., None, :]).mH, weighted), energies)

@@ -12,6 +12,7 @@ from exporter.network import rotate
 from quant.formats import FLOAT16
 from quant.matrix import Matrix
 from quant.solvers.ldlq import damp, quantize
+from quant.solvers.products import linear
 
 _ROUNDING_DAMPING = 0.4
 
@@ -39,13 +40,13 @@ def _fit_matrices(weight: Tensor, form: Form, inputs: Tensor, outputs: Tensor, s
 
     # A rotation between the factors costs nothing to run, and evens out both them and the int8 latent.
     up, down = rotate(up * signs), rotate(down.T * signs).T
-    first = quantize(down, form.format, inputs, up.T @ weighting @ up)
+    first = quantize(down, form.format, inputs, linear(linear(up.T, weighting), up.T))
     del weighting
     # Solve the second factor again for the first as it was rounded.
     down = tensor(first.dense())
-    carried = down @ inputs
-    latent = carried @ down.T
-    up = torch.linalg.solve(damp(precise(latent), 1e-4), precise(carried @ weight.T)).T
+    carried = linear(down, inputs)
+    latent = linear(carried, down)
+    up = torch.linalg.solve(damp(precise(latent), 1e-4), precise(linear(carried, weight))).T
     return first, quantize(up, form.format, damp(latent), outputs, _ROUNDING_DAMPING)
 
 
@@ -53,7 +54,7 @@ def factor(weight: Tensor, inputs: Tensor, outputs: Tensor, rank: int) -> tuple[
     """W_u and W_v, with a latent of unit variance."""
     factors = whitened_svd(weight, inputs, outputs, rank)
     missing = rank - len(factors.down)  # a matrix can be narrower than the smallest rank
-    size = (factors.down @ inputs * factors.down).sum(1).mean().sqrt() + 1e-30
+    size = (linear(factors.down, inputs) * factors.down).sum(1).mean().sqrt() + 1e-30
     return functional.pad(factors.up * size, (0, missing)), functional.pad(factors.down / size, (0, 0, 0, missing))
 
 

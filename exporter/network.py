@@ -19,6 +19,7 @@ from exporter.attention import AttentionNet
 from exporter.devices import array, halves, tensor
 from quant.matrix import Matrix
 from quant.rotation import kronecker_factors
+from quant.solvers.products import linear
 from runtime_cpu.description import Block, Config, Decoder, Inlet, Linear
 
 Stage = Callable[[str, Tensor, Tensor], list[Tensor]]
@@ -89,7 +90,7 @@ class MatrixNet(nn.Module):
         self.__dict__.pop("values", None)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.scales(functional.linear(x, self.values))
+        return self.scales(linear(x, self.values))
 
     def dense(self) -> Tensor:
         return self.values.float() * self.scales.value()[:, None]

@@ -47,6 +47,8 @@ def _pattern(number: int) -> NDArray[np.int64]:
 
 SIZES = np.array([_pattern(number) for number in range(256)])
 """The sizes m of each pattern, [256, 8]."""
+WITH_A_TWO = [_HIGH_ORDER[rank] << 4 | low for low, run in enumerate(_RUNS) for rank in run]
+"""The numbers of the 64 patterns that are no masks, run after run."""
 
 
 def _all_levels() -> NDArray[np.uint8]:

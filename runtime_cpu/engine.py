@@ -1,19 +1,20 @@
 """What `Model` needs of a runtime, and our own runtime."""
 
+import ctypes
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_cpu.cache import Cache
 from runtime_cpu.description import Decoder
-from runtime_cpu.forward import Forward
+from runtime_cpu.errors import require
+from runtime_cpu.gguf_schema import decoder_metadata, decoder_tensors
 from runtime_cpu.native import kernels
-from runtime_cpu.team import Team
+from runtime_cpu.records import ENGINE, ENTRY, Status, key_of
+from runtime_cpu.team import Team, address, pages
 
-BATCH = 192
+_Allocator = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 
 class Engine(Protocol):
@@ -30,37 +31,49 @@ class Engine(Protocol):
         """
 
 
+def _as_stored(value: Any) -> NDArray:
+    return np.frombuffer(value.encode(), np.uint8) if isinstance(value, str) else np.array(value)
+
+
+def _check(status: int) -> None:
+    if status == Status.MEMORY:
+        raise MemoryError
+    require(status == Status.OK, f"the kernels refuse this model or request with status {status}")
+
+
 class KernelEngine:
     """Runs a validated decoder on the vector kernels."""
 
     def __init__(self, decoder: Decoder, threads: int, context: int, isa: str | None = None) -> None:
-        compiled = kernels(isa)
-        self.name = f"runtime_cpu ({compiled.isa})"
+        self._kernels = kernels(isa)
+        self.name = f"runtime_cpu ({self._kernels.isa})"
         self.threads, self.vocab, self.context = threads, decoder.config.vocab, context
-        self._decoder, self.cache = decoder, Cache(decoder, context)
-        self.kv_bytes_per_token = self.cache.bytes_per_token
-        self._single = single = Forward(decoder, self.cache, 1, threads)
-        self._token_step = np.concatenate([single.body, single.head])
-        self._team = Team(compiled, threads, single.program.work_bytes, single.program.private_bytes)
+        arrays = {key: _as_stored(value) for key, value in decoder_metadata(decoder).items()}
+        arrays |= decoder_tensors(decoder)
+        entries = sorted((key_of(name.encode()), address(array), array.nbytes, 0) for name, array in arrays.items())
+        directory, engine = np.array(entries, ENTRY), np.zeros(1, ENGINE)
+        memory = [directory, engine, *arrays.values()]
 
-    @cached_property
-    def _batch(self) -> Forward:
-        return Forward(self._decoder, self.cache, BATCH, self.threads)
+        @_Allocator
+        def allocate(_owner: int, size: int) -> int:
+            try:
+                memory.append(pages(size))
+            except OSError:
+                return 0
+            return address(memory[-1])
+
+        self._fields, self._address = engine[0], address(engine)
+        given = {"directory": address(directory), "entries": len(directory), "threads": threads, "context": context}
+        for name, value in {**given, "allocate": ctypes.cast(allocate, ctypes.c_void_p).value}.items():
+            self._fields[name] = value
+        _check(self._kernels.load(self._address))
+        self.kv_bytes_per_token = int(self._fields["kv_bytes_per_token"])
+        self._team = Team(self._kernels, int(self._fields["team"]), threads, memory)
 
     def feed(self, ids: Sequence[int], position: int, keep: int) -> NDArray[np.float32]:
-        single, team = self._single, self._team
-        if len(ids) == 1:
-            single.ids[0] = ids[0]
-            team.run(self._token_step, 1, position)
-            return single.logits.copy()
-        batch, logits = self._batch, np.empty((keep, self.vocab), np.float32)
-        for start in range(0, len(ids), BATCH):
-            stop = min(start + BATCH, len(ids))
-            batch.ids[: stop - start] = ids[start:stop]
-            team.run(batch.body, stop - start, position + start)
-            first = max(start, len(ids) - keep)
-            if (count := stop - first) > 0:
-                batch.hidden[:count] = batch.hidden[first - start : stop - start]
-                team.run(batch.head, count)
-                logits[first - len(ids) + keep :][:count] = batch.logits[:count]
+        tokens, logits = (ctypes.c_int32 * len(ids))(*ids), np.empty((keep, self.vocab), np.float32)
+        _check(self._kernels.begin(self._address, ctypes.addressof(tokens), len(ids), position, keep, address(logits)))
+        while self._fields["pending"]:
+            self._team.wake()
+            self._kernels.advance(self._address)
         return logits

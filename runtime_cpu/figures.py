@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from runtime_cpu.cache import cache_type
+from quant.formats import FLOAT16
 from runtime_cpu.description import Bundle, Decoder, Linear
 
 
@@ -30,6 +30,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "original_parameters": bundle.original_parameters,
         "blocks": len(decoder.blocks),
         "max_context": config.max_positions,
+        "long_threshold": config.long_threshold,
         "factored_linears": sum(linear.factored for linear in linears),
         "whole_linears": sum(not linear.factored for linear in linears),
         "parameters_removed": 1 - sum(matrix.rows * matrix.columns for matrix in matrices + expansions) / original,
@@ -54,10 +55,11 @@ def with_sizes(described: dict[str, Any], file_bytes: int, kv_bytes_per_token: i
 
 
 def gguf_figures(bundle: Bundle, file_bytes: int) -> dict[str, Any]:
+    exact = all(matrix.format is FLOAT16 for block in bundle.decoder.blocks for matrix in block.matrices())
     return with_sizes(
         describe(bundle),
         file_bytes,
-        cached_numbers(bundle.decoder) * cache_type(bundle.decoder).itemsize,
+        cached_numbers(bundle.decoder) * (4 if exact else 2),
         weights_ram_bytes=file_bytes,
         runtime="runtime_cpu (svdllm run, or runtime_cpu.load in Python); llama.cpp and Ollama cannot open it",
     )

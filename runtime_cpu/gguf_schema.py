@@ -24,6 +24,7 @@ FORMAT_VERSION = 2
 """Each version only adds optional keys and tensors to the one before."""
 MAX_TOKENIZER_BYTES = 1 << 28
 
+VERSION_KEY, BLOCKS_KEY, CACHE_HEADS_KEY = "svdllm.format_version", "svdllm.block_count", "svdllm.cache.head_count"
 CONFIG_KEYS = {
     "hidden": "svdllm.embedding_length",
     "intermediate": "svdllm.feed_forward_length",
@@ -54,10 +55,10 @@ Tensors = Iterator[tuple[str, NDArray]]
 
 def decoder_metadata(decoder: Decoder) -> dict[str, Any]:
     metadata = {
-        "svdllm.format_version": FORMAT_VERSION,
-        "svdllm.block_count": len(decoder.blocks),
+        VERSION_KEY: FORMAT_VERSION,
+        BLOCKS_KEY: len(decoder.blocks),
         **{key: getattr(decoder.config, name) for name, key in CONFIG_KEYS.items()},
-        "svdllm.cache.head_count": tuple(block.cache_shape(decoder.config).heads for block in decoder.blocks),
+        CACHE_HEADS_KEY: tuple(block.cache_shape(decoder.config).heads for block in decoder.blocks),
     }
     return {key: value for key, value in metadata.items() if value != ()}
 
@@ -202,12 +203,12 @@ def to_bundle(metadata: dict[str, Any], tensors: dict[str, NDArray]) -> Bundle:
         require(isinstance(found, dict), f"metadata {key} is no JSON object")
         return found
 
-    version = value("svdllm.format_version", int)
+    version = value(VERSION_KEY, int)
     require(0 < version <= FORMAT_VERSION, f"its format version is {version}; this release reads 1 to {FORMAT_VERSION}")
     parts = Parts(tensors)
     config = Config(**{each.name: value(CONFIG_KEYS[each.name], each.type, each.default) for each in fields(Config)})
-    cache_heads = value("svdllm.cache.head_count", tuple[int, ...])
-    require(len(cache_heads) == value("svdllm.block_count", int), "the number of blocks is inconsistent")
+    cache_heads = value(CACHE_HEADS_KEY, tuple[int, ...])
+    require(len(cache_heads) == value(BLOCKS_KEY, int), "the number of blocks is inconsistent")
     blocks = [parts.block(f"blk.{index}.", config, heads) for index, heads in enumerate(cache_heads)]
     decoder = parts.decoder(config, blocks)
     validate(decoder)

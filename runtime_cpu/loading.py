@@ -24,7 +24,7 @@ def open_model(path: Path, threads: int | None, context: int | None) -> Model:
     from runtime_cpu.onnx_engine import OnnxEngine  # GGUF files start faster without ONNX Runtime
 
     context = context_length(context, figures["max_context"])
-    return Model(OnnxEngine(path, figures["blocks"], thread_count(threads), context), vocabulary)
+    return Model(OnnxEngine(path, figures, thread_count(threads), context), vocabulary)
 
 
 def inspect(path: Path) -> dict[str, Any]:

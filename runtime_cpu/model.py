@@ -11,10 +11,9 @@ from numpy.typing import NDArray
 
 from runtime_cpu.engine import Engine
 from runtime_cpu.errors import InputError, require
+from runtime_cpu.records import DEFAULT_CONTEXT
 from runtime_cpu.sampling import Sampler
 from runtime_cpu.vocabulary import Message, Vocabulary
-
-DEFAULT_CONTEXT = 8192
 
 
 def context_length(requested: int | None, limit: int) -> int:

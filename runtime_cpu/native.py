@@ -1,4 +1,4 @@
-"""Pick the instruction set, compile the kernels once for it, and load the cached object file.
+"""Compile the kernels once for an instruction set, and load the cached object file.
 
 Compiling happens in another process, so that running a model never imports Numba.
 """
@@ -16,29 +16,20 @@ from platformdirs import user_cache_path
 
 from runtime_cpu.errors import require
 from runtime_cpu.files import put_in_place, scratch_beside
+from runtime_cpu.instruction_sets import INSTRUCTION_SETS, host_architecture, instruction_sets
 from runtime_cpu.processes import run_module
 
-# Fastest first: the base processor, and the features that the host must have.
-_INSTRUCTION_SETS = {
-    "avx512": ("x86-64-v4", ["avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vbmi", "avx512vnni", "gfni"]),
-    "avx2": ("x86-64-v3", ["avx2", "bmi2", "f16c", "fma"]),
-    "dotprod": ("generic", ["neon", "dotprod", "lse"]),
-    "portable": ("", []),
-}
 _ROOT = Path(__file__).parent.parent
+_SOURCES = ["runtime_cpu/kernels/**/*.py", "quant/*.py"]
+_SOURCES += [f"runtime_cpu/{name}.py" for name in ("records", "description", "validation", "gguf_schema")]
 
 
-def instruction_sets() -> list[str]:
-    """Those that this processor runs, fastest first."""
-    host = binding.get_host_cpu_features()
-    return [name for name, (_, needs) in _INSTRUCTION_SETS.items() if all(host.get(feature) for feature in needs)]
-
-
-def _object_code(isa: str) -> bytes:
-    cpu, needs = _INSTRUCTION_SETS[isa]
-    features = ",".join(f"+{feature}" for feature in needs) or binding.get_host_cpu_features().flatten()
-    target = [binding.get_process_triple(), cpu, features]
-    sources = [*_ROOT.glob("runtime_cpu/kernels/**/*.py"), _ROOT / "runtime_cpu/records.py", *_ROOT.glob("quant/*.py")]
+def object_code(isa: str, triple: str, cpu: str | None = None) -> bytes:
+    """The kernels as an object file, whose entry points are named svdllm_ISA_…"""
+    entry = INSTRUCTION_SETS[isa]
+    features = [*entry.needs, *("neon", "reserve-x18") * (entry.architecture == "aarch64")]  # Android keeps x18
+    target = [f"svdllm_{isa}_", triple, entry.cpu if cpu is None else cpu, ",".join(f"+{name}" for name in features)]
+    sources = [path for pattern in _SOURCES for path in _ROOT.glob(pattern)]
     key = hashlib.sha256(repr((target, binding.llvm_version_info)).encode())
     for source in sorted(sources):
         key.update(source.read_bytes())
@@ -47,7 +38,7 @@ def _object_code(isa: str) -> bytes:
         stored = path.read_bytes()
         if hashlib.sha256(stored[:-32]).digest() == stored[-32:]:  # a damaged object would crash the process
             return stored[:-32]
-    print(f"Compiling the {isa} kernels. This happens once and takes under a minute.", file=sys.stderr)
+    print(f"Compiling the {isa} kernels. This happens once and takes about a minute.", file=sys.stderr)
     code = run_module("runtime_cpu.kernels", *target, SVDLLM_ISA=isa, NUMBA_OPT="0")
     with suppress(OSError), scratch_beside(path) as draft:  # without a writable cache, every start compiles
         draft.write_bytes(code + hashlib.sha256(code).digest())
@@ -55,18 +46,29 @@ def _object_code(isa: str) -> bytes:
     return code
 
 
+def linux_triple(architecture: str) -> str:
+    return f"{architecture}-unknown-linux-gnu"
+
+
 class Kernels:
-    """The entry points of `runtime_cpu.kernels.schedule`. They release the GIL."""
+    """The entry points that `runtime_cpu.kernels` emits. They return a `Status`, and release the GIL."""
 
     def __init__(self, isa: str) -> None:
         self.isa = isa
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
-        builder = binding.JITLibraryBuilder().add_object_img(_object_code(isa)).add_current_process()
+        triple = linux_triple(host_architecture()) if sys.platform == "linux" else binding.get_process_triple()
+        native = INSTRUCTION_SETS[isa].architecture == host_architecture()
+        builder = binding.JITLibraryBuilder().add_object_img(object_code(isa, triple, None if native else ""))
+        arities = {"load": 1, "begin": 6, "advance": 1, "assist": 2, "sample": 2, "run": 1, "read": 2}
+        for name in arities:
+            builder.export_symbol(f"svdllm_{isa}_{name}")
         self._linker = binding.create_lljit_compiler(use_jit_link=True)
-        self._library = builder.export_symbol("svdllm_run").export_symbol("svdllm_assist").link(self._linker, isa)
-        self.run = ctypes.CFUNCTYPE(None, ctypes.c_int64)(self._library["svdllm_run"])
-        self.assist = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(self._library["svdllm_assist"])
+        self._library = builder.add_current_process().link(self._linker, isa)
+        self.load, self.begin, self.advance, self.assist, self.sample, self.run, self.read = (
+            ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * arity)(self._library[f"svdllm_{isa}_{name}"])
+            for name, arity in arities.items()
+        )
 
 
 _load = cache(Kernels)

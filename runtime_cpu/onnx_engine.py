@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +23,8 @@ BATCH = 512
 class OnnxEngine:
     """Past and present are bound to the same buffers, so the cache updates in place."""
 
-    def __init__(self, folder: Path, blocks: int, threads: int, context: int) -> None:
+    def __init__(self, folder: Path, figures: dict[str, Any], threads: int, context: int) -> None:
+        self._threshold, self._history = figures.get("long_threshold") or context, list[int]()
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 4
@@ -33,7 +36,7 @@ class OnnxEngine:
         self.name = f"ONNX Runtime {onnxruntime.__version__}"
         self.threads, self.vocab, self.context = threads, shapes["logits"][-1], context
         self._binding, self._buffers = self._session.io_binding(), []
-        for place in ((index, kind) for index in range(blocks) for kind in ("key", "value")):
+        for place in ((index, kind) for index in range(figures["blocks"]) for kind in ("key", "value")):
             _, heads, _, width = shapes[PAST % place]
             self._buffers.append(pages(heads * context * width, np.float32).reshape(1, heads, context, width))
             shared = onnxruntime.OrtValue.ortvalue_from_numpy(self._buffers[-1])
@@ -43,8 +46,12 @@ class OnnxEngine:
 
     def feed(self, ids: Sequence[int], position: int, keep: int) -> NDArray[np.float32]:
         logits = np.empty((keep + 1, self.vocab), np.float32)  # the spare first row takes unwanted logits
-        for start in range(0, len(ids), BATCH):
-            stop = min(start + BATCH, len(ids))
+        was_long, self._history[position:] = len(self._history) > self._threshold, ids
+        if was_long != (long := len(self._history) > self._threshold):  # the cached keys turned at other frequencies
+            ids, position = self._history, 0
+        # The graph chooses its frequencies by the length so far, so the first batch must pass the threshold.
+        first = max(BATCH, self._threshold + 1 - position if long else 0)
+        for start, stop in pairwise([0, *range(first, len(ids), BATCH), len(ids)]):
             end = max(stop - len(ids) + keep, 0) + 1
             self._run(ids[start:stop], position + start, logits[max(end - (stop - start), min(1, end - 1)) : end])
         return logits[1:]

@@ -1,7 +1,5 @@
 """Check that a decoder's arrays fit its config. The kernels use raw pointers and check nothing themselves."""
 
-import math
-
 import numpy as np
 from ml_dtypes import bfloat16
 from numpy.typing import NDArray
@@ -15,6 +13,8 @@ MAX_WIDTH = 65536  # int32 sums of int8 products stay exact up to here
 MAX_HEAD_DIM = 1024
 MAX_BLOCKS = 1024
 MAX_SEGMENTS = 8
+MAX_BANDS = 64
+MAX_VOCAB, MAX_CONTEXT, MAX_CONSTANT = 1 << 22, 1 << 24, 1e9
 
 
 def validate_config(config: Config) -> None:
@@ -25,8 +25,8 @@ def validate_config(config: Config) -> None:
         ("number of KV heads", config.kv_heads, 1, MAX_WIDTH),
         ("number of heads", config.heads, config.kv_heads, MAX_WIDTH),
         ("width of all heads", config.heads * config.head_dim, STEP_COLUMNS, MAX_WIDTH),
-        ("vocabulary size", config.vocab, 1, 1 << 22),
-        ("context length", config.max_positions, 1, 1 << 24),
+        ("vocabulary size", config.vocab, 1, MAX_VOCAB),
+        ("context length", config.max_positions, 1, MAX_CONTEXT),
     ):
         require(0 < value <= limit and value % unit == 0, f"the {name}, {value}, is not a multiple of {unit} ≤ {limit}")
     ropes = [config.frequencies, *filter(None, [config.local_frequencies])]
@@ -34,7 +34,7 @@ def validate_config(config: Config) -> None:
     require(all(2 * len(each) == config.head_dim for each in ropes), "the RoPE frequencies do not fit the head width")
     constants = (config.norm_epsilon, config.head_norm_epsilon, config.attention_scale, config.amplitude)
     require(
-        all(0 <= value < math.inf for values in (constants, config.windows, *ropes) for value in values),
+        all(0 <= value <= MAX_CONSTANT for values in (constants, config.windows, *ropes) for value in values),
         "a norm or attention constant is out of range",
     )
     require(config.activation in ACTIVATIONS, f"the activation {config.activation!r} is not supported")
@@ -74,6 +74,7 @@ def _matrix(name: str, matrix: Matrix, rows: int, columns: int) -> None:
 
 def _table(name: str, table: Table, config: Config) -> None:
     require(sum(band.rows for band in table) == config.table_rows, f"{name} does not have one row for each token")
+    require(len(table) <= MAX_BANDS, f"{name} has more than {MAX_BANDS} bands")
     for band in table:
         _matrix(name, band, band.rows, config.hidden)
 

@@ -3,6 +3,7 @@
 import resource
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -14,9 +15,7 @@ from runtime_cpu.description import Decoder
 from runtime_cpu.errors import require
 from runtime_cpu.model import Model
 from runtime_cpu.native import kernels
-from runtime_cpu.program import Program
-from runtime_cpu.records import Kind
-from runtime_cpu.team import Team
+from runtime_cpu.team import address
 
 _BANDWIDTH_BYTES = 1 << 29
 _CHECKED_TOKENS = 8
@@ -97,11 +96,10 @@ def weight_bytes_per_token(decoder: Decoder) -> int:
 
 def memory_bandwidth(threads: int) -> float:
     """Bytes a second that these threads read from a buffer far larger than the caches."""
-    program, team, times = Program(1, threads), Team(kernels(), threads), []
-    program.stage(Kind.READ, program.keep(np.ones(_BANDWIDTH_BYTES, np.uint8)), threads, _BANDWIDTH_BYTES)
-    tasks = program.finish()
-    for _ in range(7):
-        began = time.perf_counter()
-        team.run(tasks)
-        times.append(time.perf_counter() - began)
-    return _BANDWIDTH_BYTES / median(times)
+    shares, read, times = np.ones((threads, _BANDWIDTH_BYTES // threads // 64, 64), np.uint8), kernels().read, []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(7):
+            began = time.perf_counter()
+            list(pool.map(lambda share: read(address(share), share.nbytes), shares))
+            times.append(time.perf_counter() - began)
+    return shares.nbytes / median(times)

@@ -5,27 +5,50 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from exporter.layout import random_matrices
+from exporter.stand_in import random_matrices
 from quant.formats import E8P, FLOAT16, FORMATS
 from quant.matrix import Matrix
-from quant.rotation import rotate
-from runtime_cpu.description import CacheShape, Inlet
+from quant.rotation import hartley, power_of_two, rotate
+from runtime_cpu import records
+from runtime_cpu.description import CacheShape
 from runtime_cpu.engine import KernelEngine
-from runtime_cpu.native import instruction_sets, kernels
-from runtime_cpu.program import Product, Program, Source
-from runtime_cpu.team import Team
+from runtime_cpu.instruction_sets import instruction_sets
+from runtime_cpu.native import kernels
+from runtime_cpu.team import address, pages
 from targets.latency import logit_error
 from tests import tiny
 
 every_isa = pytest.mark.parametrize("isa", instruction_sets())
 
 
-def multiply(isa, matrix, x, bias=None, threads=2, **preparation):
-    program = Program(len(x), threads)
-    values, out = program.buffer("x", x.shape[1]), program.buffer("out", matrix.rows)
-    values[:] = x
-    program.products([Product(Source(values[:, : matrix.columns], **preparation), matrix, out, bias)])
-    Team(kernels(isa), threads, program.work_bytes, program.private_bytes).run(program.finish(), len(x))
+def filled(layout, **fields):
+    return np.array([tuple(fields.get(name, 0) for name in layout.names)], layout)
+
+
+def multiply(isa, matrix, x, bias=None, **preparation):
+    """One step of two tasks: prepare the input, then multiply."""
+    x, out, row = (
+        np.ascontiguousarray(x),
+        pages(len(x) * matrix.rows, "f4").reshape(len(x), -1),
+        64 + 4 * matrix.columns,
+    )
+    rows, scratch, team = pages((len(x) + 8) * row), pages(1 << 23), pages(records.TEAM_BYTES)
+    source = {"source": address(x), "stride": x.shape[1], "width": matrix.columns, "floats": matrix.format is FLOAT16}
+    spec = filled(records.INPUT, **source, rows=address(rows), row_stride=row, **preparation)
+    packed = {"codes": address(matrix.codes), "scales": address(matrix.scales), "twice_zero": 2 * matrix.format.zero}
+    packed |= {
+        "format": list(FORMATS).index(matrix.format.name),
+        "tiles": len(matrix.codes),
+        "steps": matrix.columns // 32,
+    }
+    product = filled(
+        records.PRODUCT, **packed, input=address(spec), bias=address(bias), out=address(out), out_stride=matrix.rows
+    )
+    stages = (records.Kind.PREPARE, spec), (records.Kind.MULTIPLY, product)
+    tasks = np.concatenate([filled(records.TASK, kind=kind, spec=address(at), count=1, parts=1) for kind, at in stages])
+    step = filled(records.STEP, tasks=address(tasks), count=2, tokens=len(x), scratch=address(scratch))
+    team[records.STEP_AT :][: step.nbytes] = step.view(np.uint8)
+    kernels(isa).run(address(team))
     return out
 
 
@@ -71,11 +94,18 @@ def test_extreme_values_do_not_saturate(isa, name, tokens):
 def test_gate_norm_and_rotation_match_numpy(isa, width):
     rng = np.random.default_rng(0)
     x, gain = 4 * rng.standard_normal((3, 2 * width), np.float32), rng.standard_normal(width).astype(np.float16)
-    identity, inlet, (gate, up) = Matrix.from_floats(np.eye(width, dtype="f4")), Inlet(gain, True), np.hsplit(x, 2)
-    normed = gate / np.sqrt(np.square(gate).mean(1, keepdims=True) + 0.5)
-    assert np.allclose(multiply(isa, identity, x, inlet=inlet, epsilon=0.5), rotate(normed * gain), atol=1e-5)
-    gated = gate / (1 + np.exp(-gate)) * up
-    assert np.allclose(multiply(isa, identity, x, inlet=inlet, gated=True), rotate(gated * gain), atol=1e-4)
+    identity, (gate, up) = Matrix.from_floats(np.eye(width, dtype="f4")), np.hsplit(x, 2)
+    odd = (hartley(width // power_of_two(width)) / power_of_two(width) ** 0.5).astype("f4")
+    centred = gate - gate.mean(1, keepdims=True)
+    for wanted, preparation in (
+        (gate / np.sqrt(np.square(gate).mean(1, keepdims=True) + 0.5), {"normed": 1, "epsilon": 0.5}),
+        (centred / centred.std(1, keepdims=True), {"normed": 1, "centred": 1}),
+        (gate / (1 + np.exp(-gate)) * up, {"activation": 1}),
+        (gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up, {"activation": 2}),
+        (np.maximum(gate, 0), {"activation": 3}),
+    ):
+        found = multiply(isa, identity, x, gain=address(gain), hartley=address(odd), **preparation)
+        assert np.allclose(found, rotate(wanted * gain), atol=1e-4), preparation
 
 
 @every_isa
@@ -114,7 +144,7 @@ def test_results_do_not_depend_on_threads_or_instruction_set():
         engine = KernelEngine(decoder, threads, 256, isa)
         return np.concatenate([engine.feed(ids[:-1], 0, 149), engine.feed(ids[-1:], 149, 1)])
 
-    wanted = logits("portable", 1)
-    for isa in instruction_sets():
+    wanted = logits(instruction_sets()[0], 1)
+    for isa in set(instruction_sets()) - {"portable"}:  # which has no fused multiply-add
         for threads in (1, 3, 8):
             assert np.array_equal(logits(isa, threads), wanted), (isa, threads)

@@ -9,9 +9,11 @@ from torch import Tensor
 from quant.formats import FLOAT16, TILE_ROWS, Format
 from quant.matrix import Matrix
 from quant.solvers.nearest import nearest
+from quant.solvers.products import times
 
 GROUP = 8
 DAMPING = 0.01
+_STRIP = 128  # columns that take the errors of all earlier strips in one product
 
 
 def damp(hessian: Tensor, share: float = DAMPING) -> Tensor:
@@ -64,10 +66,14 @@ def quantize(
 def _sweep_columns(targets: Tensor, number_format: Format, across: Tensor) -> Tensor:
     targets = targets.T.contiguous()
     values, errors = torch.empty_like(targets), torch.empty_like(targets)
-    for start in range(0, len(targets), GROUP):
-        group = slice(start, start + GROUP)
-        values[group] = nearest((targets[group] + across[:start, group].T @ errors[:start]).T, number_format).T
-        errors[group] = targets[group] - values[group]
+    for first in range(0, len(targets), _STRIP):
+        strip = slice(first, first + _STRIP)
+        fed = targets[strip] + times(across[:first, strip].T, errors[:first])
+        for start in range(first, first + len(fed), GROUP):
+            group = slice(start, start + GROUP)
+            wanted = fed[start - first :][:GROUP] + across[first:start, group].T @ errors[first:start]
+            values[group] = nearest(wanted.T, number_format).T
+            errors[group] = targets[group] - values[group]
     return values.T
 
 

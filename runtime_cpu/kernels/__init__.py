@@ -1,4 +1,4 @@
-"""The token step, written in Python over vector primitives and compiled by Numba and LLVM to one object file.
+"""The runtime, written in Python over vector primitives and compiled by Numba and LLVM to one object file.
 
 Only the process that `runtime_cpu.native` starts for compiling imports this package.
 """

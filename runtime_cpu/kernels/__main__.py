@@ -1,9 +1,12 @@
-"""`python -m runtime_cpu.kernels TRIPLE CPU FEATURES` writes the kernels' object file to standard output."""
+"""`python -m runtime_cpu.kernels PREFIX TRIPLE CPU FEATURES` writes the kernels' object file to standard output."""
 
 import sys
 
 from runtime_cpu.kernels.compiler import emit
+from runtime_cpu.kernels.engine import advance, begin, load
+from runtime_cpu.kernels.sampling import sample
 from runtime_cpu.kernels.schedule import assist, run
+from runtime_cpu.kernels.tasks import read
 
-triple, cpu, features = sys.argv[1:]
-sys.stdout.buffer.write(emit([run, assist], triple, cpu, features))
+prefix, triple, cpu, features = sys.argv[1:]
+sys.stdout.buffer.write(emit([load, begin, advance, assist, sample, run, read], prefix, triple, cpu, features))

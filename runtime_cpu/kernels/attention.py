@@ -13,10 +13,12 @@ from runtime_cpu.kernels.floats import (
     LANES,
     exp,
     floats,
+    inverse_rms,
     lane_numbers,
     larger,
     largest_lane,
     load,
+    load_halves,
     narrow,
     smaller,
     sum_of_lanes,
@@ -58,12 +60,42 @@ def _remember(chunk: Ptr, slot: int, width: int, i: int, key: Vec, value: Vec) -
 
 
 @routine
+def _normalize_heads(spec: Record, x: Ptr, heads: int, weights: int) -> None:
+    for start in range(0, heads * spec.head_dim, spec.head_dim):
+        scale = inverse_rms(x + start, spec.head_dim, floats(0), spec.epsilon)
+        for i in range(0, spec.head_dim, LANES):
+            store(x + (start + i), load(x + (start + i)) * scale * load_halves(pointer(weights, np.uint16) + i))
+
+
+@routine
+def _blend_keys(spec: Record, keys: Ptr, gathered: Ptr) -> None:
+    """Project whole keys into the cache's space. A group's result overwrites keys that have been read."""
+    width, group = spec.width, spec.kv_heads // spec.cache_heads
+    for head in range(spec.cache_heads):
+        for member in range(group):
+            _gather_pairs(spec, keys + (head * group + member) * spec.head_dim, gathered + member * width)
+        blend = pointer(spec.blend, np.float32) + head * group * width
+        for i in range(0, width, LANES):
+            total = floats(0)
+            for at in range(i, group * width, width):
+                total += _complex_product(load(gathered + at), load(blend + at))
+            store(keys + (head * width + i), total)
+
+
+@routine
 def turn(spec: Record, token: int, position: int, scratch: int) -> None:
     """Apply RoPE, add the token's keys and values to the cache, and bring its queries into the cache's space."""
     width, head_dim, turns = spec.width, spec.head_dim, pointer(scratch, np.float32)
-    _gather_pairs(spec, pointer(spec.turns, np.float32) + position * head_dim, turns)
+    _gather_pairs(spec, pointer(spec.turns, np.float32) + token * 2 * head_dim, turns)
     queries = pointer(spec.source, np.float32) + token * spec.stride
     out = pointer(spec.queries, np.float32) + token * spec.queries_stride
+    to_values = spec.cache_heads * width
+    if spec.query_norm:
+        to_values = spec.kv_heads * head_dim
+        _normalize_heads(spec, queries, spec.heads, spec.query_norm)
+        _normalize_heads(spec, queries + spec.heads * head_dim, spec.kv_heads, spec.key_norm)
+        if spec.blend:
+            _blend_keys(spec, queries + spec.heads * head_dim, turns + width)
     for head in range(spec.heads):
         _gather_pairs(spec, queries + head * head_dim, out + head * width)
     for head in range(spec.heads):
@@ -74,7 +106,7 @@ def turn(spec: Record, token: int, position: int, scratch: int) -> None:
         keys = queries + (spec.heads * head_dim + head * width)
         chunk = _chunk_address(spec, position // CHUNK, head)
         for i in range(0, width, LANES):
-            key, value = _complex_product(load(keys + i), load(turns + i)), load(keys + (spec.cache_heads * width + i))
+            key, value = _complex_product(load(keys + i), load(turns + i)), load(keys + (to_values + i))
             if spec.item_bytes == 4:
                 _remember(pointer(chunk, np.float32), position % CHUNK, width, i, key, value)
             else:
@@ -95,6 +127,12 @@ def _partial(spec: Record, partials: int, chunk: int, head: int) -> Ptr:
     return pointer(partials, np.float32) + (chunk * spec.heads + head) * (spec.width + LANES)
 
 
+@kernel
+def first_seen(spec: Record, length: int) -> int:
+    """The earliest position within the window of the last of `length` tokens."""
+    return length - spec.window if 0 < spec.window < length else 0
+
+
 @routine
 def attend(spec: Record, token: int, length: int, head: int, chunk: int, partials: int, scratch: int) -> None:
     """All the queries that share a cache head, against one chunk of it."""
@@ -106,6 +144,8 @@ def attend(spec: Record, token: int, length: int, head: int, chunk: int, partial
     _times_cache(spec, queries, keys, scores, shape, (width, LANES, LANES * width, CHUNK), half)
     for query in range(group):
         row, top, total = scores + query * CHUNK, floats(_LOWEST), floats(0)
+        for i in range(first_seen(spec, length) - chunk * CHUNK):
+            row[i] = _LOWEST / 2
         for i in range(0, CHUNK, LANES):
             top = larger(where(lane_numbers() < count - i, load(row + i), _LOWEST), top)
         top = largest_lane(top)
@@ -120,15 +160,16 @@ def attend(spec: Record, token: int, length: int, head: int, chunk: int, partial
 
 
 @routine
-def merge(spec: Record, token: int, chunks: int, head: int, partials: int) -> None:
+def merge(spec: Record, token: int, length: int, head: int, partials: int) -> None:
     """One query head's output from its chunks, padded with zeros to the width that the next product reads."""
     width, top, total = spec.width, floats(_LOWEST), floats(0)
     out = pointer(spec.out, np.float32) + (token * spec.out_stride + head * spec.out_width)
     for i in range(0, spec.out_width, LANES):
         store(out + i, floats(0))
-    for chunk in range(chunks):
+    first, stop = first_seen(spec, length) // CHUNK, (length + CHUNK - 1) // CHUNK
+    for chunk in range(first, stop):
         top = larger(top, _partial(spec, partials, chunk, head)[width])
-    for chunk in range(chunks):
+    for chunk in range(first, stop):
         partial = _partial(spec, partials, chunk, head)
         weight = exp(partial[width] - top)
         total = multiply_add(weight, partial[width + 8], total)

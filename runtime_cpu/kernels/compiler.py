@@ -47,10 +47,14 @@ def _compile(function: Callable[..., Any], args: tuple, inline: bool) -> Any:
     return result
 
 
-def _callable_from_kernels(function: Function, inline: bool) -> Function:
+def _callable_from_kernels(function: Function, inline: bool, may_fail: bool = False) -> Function:
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: list) -> Any:
         callee = _compile(function, signature.args, inline)
-        return context.call_internal_no_propagate(builder, callee.fndesc, callee.signature, values)[1]
+        status, result = context.call_internal_no_propagate(builder, callee.fndesc, callee.signature, values)
+        if may_fail:
+            with builder.if_then(status.is_error, likely=False):
+                builder.ret(status.code)
+        return result
 
     define(function, lambda *args: _compile(function, args, inline).signature.return_type, lower)
     return function
@@ -64,6 +68,24 @@ def kernel(function: Function) -> Function:
 def routine(function: Function) -> Function:
     """Like `kernel`, for a long function that is compiled once and called."""
     return _callable_from_kernels(function, inline=False)
+
+
+def fallible(function: Function) -> Function:
+    """Like `routine`, for a function that may `ensure`. Only entry points and other such functions may call it."""
+    return _callable_from_kernels(function, inline=False, may_fail=True)
+
+
+def ensure(_condition: Any, _status: int) -> None:
+    """Unless the condition holds, leave every function up to the entry point, which returns the status."""
+
+
+def _lower_ensure(context: Any, builder: ir.IRBuilder, signature: Any, values: list) -> Any:
+    with builder.if_then(builder.not_(context.is_true(builder, signature.args[0], values[0])), likely=False):
+        builder.ret(builder.trunc(values[1], ir.IntType(32)))
+    return context.get_dummy_value()
+
+
+define(ensure, lambda *_args: types.none, _lower_ensure)
 
 
 def switch(cases: Sequence[Callable[..., None]]) -> Callable[..., None]:
@@ -87,28 +109,28 @@ def switch(cases: Sequence[Callable[..., None]]) -> Callable[..., None]:
     return dispatch
 
 
-def _entry_points(functions: Sequence[Callable[..., None]]) -> binding.ModuleRef:
-    """Give each function of 64-bit integers the C calling convention and the name svdllm_NAME."""
+def _entry_points(functions: Sequence[Callable[..., None]], prefix: str) -> binding.ModuleRef:
+    """Give each function of 64-bit integers the C calling convention and its name after the prefix."""
     context, module = registry.cpu_target.target_context, ir.Module()
     for function in functions:
         arity = function.__code__.co_argcount
         callee = _compile(function, (types.int64,) * arity, True)
-        kind = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * arity)
-        entry = ir.Function(module, kind, f"svdllm_{function.__name__}")
+        kind = ir.FunctionType(ir.IntType(32), [ir.IntType(64)] * arity)
+        entry = ir.Function(module, kind, prefix + function.__name__)
         builder = ir.IRBuilder(entry.append_basic_block())
-        context.call_internal_no_propagate(builder, callee.fndesc, callee.signature, entry.args)
-        builder.ret_void()
+        status, _ = context.call_internal_no_propagate(builder, callee.fndesc, callee.signature, entry.args)
+        builder.ret(builder.select(status.is_error, status.code, status.code.type(0)))
     return binding.parse_assembly(str(module))
 
 
-def emit(functions: Sequence[Callable[..., None]], triple: str, cpu: str, features: str) -> bytes:
+def emit(functions: Sequence[Callable[..., None]], prefix: str, triple: str, cpu: str, features: str) -> bytes:
     """An object file that exports the functions."""
-    module = _entry_points(functions)
+    module = _entry_points(functions, prefix)
     module.triple, module.data_layout = _modules[0].triple, _modules[0].data_layout
     for part in _modules:
         module.link_in(part, preserve=True)
     for symbol in (*module.functions, *module.global_variables):
-        if not symbol.is_declaration and not symbol.name.startswith("svdllm_"):
+        if not symbol.is_declaration and not symbol.name.startswith(prefix):
             symbol.linkage = "internal"
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
@@ -123,4 +145,6 @@ def emit(functions: Sequence[Callable[..., None]], triple: str, cpu: str, featur
     options.loop_vectorization = options.slp_vectorization = False
     passes = binding.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
+    missing = [each.name for each in module.functions if each.is_declaration and "numba" in each.name]
+    assert not missing, f"a kernel uses a builtin that needs Numba's own library: {missing}"
     return machine.emit_object(module)

@@ -1,4 +1,4 @@
-"""Look a token up in the packed embedding."""
+"""What a token starts a step with: its row of the packed embedding, and its position."""
 
 from collections.abc import Callable
 
@@ -6,13 +6,13 @@ import numpy as np
 
 from quant.formats import FLOAT16, FORMATS, Format
 from runtime_cpu.kernels.compiler import routine, switch
-from runtime_cpu.kernels.floats import LANES, load, load_halves
+from runtime_cpu.kernels.floats import LANES, cosine_and_sine, load, load_halves
 from runtime_cpu.kernels.memory import Ptr, Record, pointer, pointer_like, record, store
 from runtime_cpu.kernels.prepare import rotate
-from runtime_cpu.kernels.product import WIDTH, load_scales
+from runtime_cpu.kernels.sums import WIDTH, load_scales
 from runtime_cpu.kernels.unpack import byte_vector, unpacker
-from runtime_cpu.kernels.vector import lane
-from runtime_cpu.records import PRODUCT
+from runtime_cpu.kernels.vector import lane, multiply_add
+from runtime_cpu.records import ENGINE, PRODUCT
 
 _PRODUCT_BYTES = PRODUCT.itemsize
 
@@ -42,7 +42,17 @@ _read_row = switch([_float_row if entry is FLOAT16 else _levels_row(entry) for e
 
 
 @routine
-def embed(spec: Record, token: int, scratch: int) -> None:
+def _turns(out: Ptr, frequencies: int, pairs: int, position: int, amplitude: float) -> None:
+    """RoPE's complex factors. Angles are rounded to float32, as transformers rounds them."""
+    for pair in range(pairs):
+        frequency = np.float32(pointer(frequencies, np.float64)[pair])
+        cosine, sine = cosine_and_sine(np.float64(np.float32(position) * frequency))
+        size = amplitude if frequency > 0 else 1.0
+        out[2 * pair], out[2 * pair + 1] = size * cosine, size * sine
+
+
+@routine
+def embed(spec: Record, token: int, position: int, scratch: int) -> None:
     row, address, width = pointer(spec.ids, np.int64)[token], spec.bands, spec.width
     while row >= record(address, PRODUCT).tiles * LANES:
         row -= record(address, PRODUCT).tiles * LANES
@@ -55,3 +65,14 @@ def embed(spec: Record, token: int, scratch: int) -> None:
     scale, gain = lane(load_scales(band, row // LANES), row % LANES), pointer(spec.gain, np.uint16)
     for i in range(0, width, LANES):
         store(out + i, load(out + i) * scale * load_halves(gain + i))
+    if spec.positions:
+        band = record(spec.positions, PRODUCT)
+        _read_row(band.format, band, position, work, scratch + 4 * width)
+        scale = lane(load_scales(band, position // LANES), position % LANES)
+        for i in range(0, width, LANES):
+            store(out + i, multiply_add(load(work + i), scale, load(out + i)))
+    engine = record(spec.engine, ENGINE)
+    turns, pairs = pointer(spec.turns, np.float32) + token * 2 * engine.head_dim, engine.head_dim >> 1
+    _turns(turns, engine.long_frequencies if engine.long else engine.frequencies, pairs, position, engine.amplitude)
+    if engine.local_frequencies:
+        _turns(turns + engine.head_dim, engine.local_frequencies, pairs, position, 1.0)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from runtime_cpu.kernels.compiler import kernel
+from runtime_cpu.kernels.compiler import kernel, routine
 from runtime_cpu.kernels.isa import chosen
 from runtime_cpu.kernels.memory import Ptr, loader
-from runtime_cpu.kernels.vector import Vec, Vector, constant, multiply_add, shuffle, splat, view, where
+from runtime_cpu.kernels.vector import Vec, Vector, constant, multiply_add, shuffle, splat, square_root, view, where
 
 LANES = 16
 ROUNDER = 1.5 * 2**23
@@ -30,6 +30,11 @@ def load_halves(source: Ptr) -> Vec:
 @kernel
 def smaller(a: int, b: int) -> int:
     return a if a < b else b
+
+
+@kernel
+def greater(a: int, b: int) -> int:
+    return a if a > b else b
 
 
 @kernel
@@ -55,6 +60,8 @@ def largest_lane(v: Vec) -> Vec:
     return larger(v, swap1(v))
 
 
+_QUARTER_HIGH = float(np.float32(math.pi / 2))
+_QUARTER_LOW = math.pi / 2 - _QUARTER_HIGH
 _LN2 = math.log(2)
 _LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 
@@ -70,3 +77,23 @@ def exp(x: Vec) -> Vec:
     series = multiply_add(multiply_add(multiply_add(r, 1 / 720, 1 / 120), r, 1 / 24), r, 1 / 6)
     series = multiply_add(multiply_add(multiply_add(series, r, 0.5), r, 1.0), r, 1.0)
     return series * view((view(shifted, np.int32) + 127) << 23, np.float32)
+
+
+@routine
+def cosine_and_sine(angle: float) -> tuple[float, float]:
+    """Of a float64 angle ≥ 0: a Taylor series for the part within an eighth of a turn of the nearest quarter."""
+    quarters = np.int64(angle * (2 / math.pi) + 0.5)
+    r = angle - quarters * _QUARTER_HIGH - quarters * _QUARTER_LOW
+    cosine, sine = 1.0, 1.0
+    for n in range(14, 0, -2):
+        cosine, sine = 1 - cosine * r * r * (1 / (n * (n - 1))), 1 - sine * r * r * (1 / (n * (n + 1)))
+    cosine, sine = (-sine * r, cosine) if quarters & 1 else (cosine, sine * r)
+    return (-cosine, -sine) if quarters & 2 else (cosine, sine)
+
+
+@kernel
+def inverse_rms(x: Ptr, width: int, centre: Vec, epsilon: float) -> Vec:
+    squares = floats(0)
+    for i in range(0, width, LANES):
+        squares = multiply_add(load(x + i) - centre, load(x + i) - centre, squares)
+    return 1.0 / square_root(sum_of_lanes(squares) / width + epsilon)

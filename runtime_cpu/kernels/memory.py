@@ -4,11 +4,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from runtime_cpu.kernels.compiler import define
+from runtime_cpu.kernels.compiler import define, routine
 from runtime_cpu.kernels.vector import I8, I32, I64, Vec, Vector, call, primitive, typed_primitive
 
 Ptr = Any
@@ -84,3 +85,21 @@ def atomic_add(builder: ir.IRBuilder, counter: ir.Value, value: ir.Value) -> ir.
 @primitive(types.none)
 def yield_core(builder: ir.IRBuilder) -> None:
     call(builder, "sched_yield", I32)
+
+
+@primitive(types.int64)
+def call_host(builder: ir.IRBuilder, function: ir.Value, first: ir.Value, second: ir.Value) -> ir.Value:
+    """Call a C function of two 64-bit integers, given its address."""
+    return builder.call(builder.inttoptr(function, ir.FunctionType(I64, [I64, I64]).as_pointer()), [first, second])
+
+
+_load_line = loader(64)
+
+
+@routine
+def copy(target: int, source: int, size: int) -> None:
+    """A multiple of four bytes, front to back."""
+    for i in range(0, size - 63, 64):
+        store(pointer(target + i, np.uint8), _load_line(pointer(source + i, np.uint8)))
+    for i in range(size >> 6 << 4, size >> 2):
+        pointer(target, np.int32)[i] = pointer(source, np.int32)[i]

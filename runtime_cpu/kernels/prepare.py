@@ -3,6 +3,7 @@
 import numpy as np
 from numba import types
 
+from runtime_cpu.description import ACTIVATIONS
 from runtime_cpu.kernels.compiler import kernel, routine
 from runtime_cpu.kernels.float_product import times_floats
 from runtime_cpu.kernels.floats import (
@@ -10,6 +11,7 @@ from runtime_cpu.kernels.floats import (
     ROUNDER,
     exp,
     floats,
+    inverse_rms,
     larger,
     largest_lane,
     load,
@@ -21,9 +23,12 @@ from runtime_cpu.kernels.floats import (
     swap8,
 )
 from runtime_cpu.kernels.memory import Ptr, Record, pointer, store
-from runtime_cpu.kernels.vector import Vec, constant, convert, lane, multiply_add, shuffle, square_root, view
+from runtime_cpu.kernels.vector import Vec, constant, convert, lane, multiply_add, shuffle, view
 from runtime_cpu.records import HEADER_BYTES
 
+_SILU, RELU = (ACTIVATIONS.index(name) + 1 for name in ("silu", "relu"))
+_GELU_LINEAR = 2 * (2 / np.pi) ** 0.5
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 _sign1, _sign2, _sign4, _sign8 = (
     constant(types.float32, [-1 if index & distance else 1 for index in range(LANES)]) for distance in (1, 2, 4, 8)
 )
@@ -82,17 +87,21 @@ def prepare(spec: Record, token: int, row: int, scratch: int) -> None:
     work = pointer(scratch, np.float32)
     result = pointer(row + HEADER_BYTES, np.float32) if spec.floats else work + width
     if spec.gain:
-        scale = floats(1)
-        if spec.normed:
-            squares = floats(0)
+        scale, centre = floats(1), floats(0)
+        if spec.centred:
             for i in range(0, width, LANES):
-                squares = multiply_add(load(x + i), load(x + i), squares)
-            scale = 1.0 / square_root(sum_of_lanes(squares) / width + spec.epsilon)
-        gain, out = pointer(spec.gain, np.uint16), work if spec.hartley else result
+                centre += load(x + i)
+            centre = sum_of_lanes(centre) / width
+        if spec.normed:
+            scale = inverse_rms(x, width, centre, spec.epsilon)
+        gain, out, activation = pointer(spec.gain, np.uint16), work if spec.hartley else result, spec.activation
         for i in range(0, width, LANES):
-            v = load(x + i)
-            if spec.gated:  # SiLU of the gate, times the values that follow it
-                v = v / (1.0 + exp(0.0 - v)) * load(x + (width + i))
+            v = load(x + i) - centre
+            if activation == RELU:
+                v = larger(v, 0.0)
+            elif activation:  # SiLU and GELU's tanh form are both the gate times a sigmoid
+                slope = v if activation == _SILU else v * multiply_add(v * v, _GELU_CUBIC, _GELU_LINEAR)
+                v = v / (1.0 + exp(0.0 - slope)) * load(x + (width + i))
             store(out + i, v * scale * load_halves(gain + i))
         if spec.hartley:
             rotate(work, result, width, spec.hartley)
@@ -102,3 +111,15 @@ def prepare(spec: Record, token: int, row: int, scratch: int) -> None:
             store(result + i, load(x + i))
     if not spec.floats:
         _round_to_bytes(x, width, row)
+
+
+@routine
+def add_normed(spec: Record, token: int) -> None:
+    """Add the normalized `source` to the residual, which is at `rows` with the same stride."""
+    x, gain = pointer(spec.source, np.float32) + token * spec.stride, pointer(spec.gain, np.uint16)
+    out, scale = (
+        pointer(spec.rows, np.float32) + token * spec.stride,
+        inverse_rms(x, spec.width, floats(0), spec.epsilon),
+    )
+    for i in range(0, spec.width, LANES):
+        store(out + i, multiply_add(load(x + i) * scale, load_halves(gain + i), load(out + i)))

@@ -1,5 +1,5 @@
-"""The entry points. A step is a list of stages; threads claim the tasks of the open one, and whoever finishes its last
-task opens the next.
+"""A step is a list of stages; threads claim the tasks of the open one, and whoever finishes its last task opens the
+next.
 
 A waiting thread holds no task, so helpers are optional: the caller of `run` finishes a step by itself if they are
 asleep, or if the system has given their cores to someone else.
@@ -67,6 +67,7 @@ def _serve(team: int, thread: int) -> None:
         idle += 1
 
 
+@routine
 def run(team: int) -> None:
     pointer(team, np.int64)[_DONE] = 0
     _open(team, record(team + STEP_AT, STEP).tasks)

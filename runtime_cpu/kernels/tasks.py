@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from runtime_cpu.kernels.attention import attend, merge, turn
+from runtime_cpu.kernels.attention import attend, first_seen, merge, turn
 from runtime_cpu.kernels.compiler import kernel, switch
 from runtime_cpu.kernels.embed import embed
 from runtime_cpu.kernels.floats import LANES, floats, load
 from runtime_cpu.kernels.memory import Record, pointer, prefetch, record, store
-from runtime_cpu.kernels.prepare import prepare
+from runtime_cpu.kernels.prepare import add_normed, prepare
 from runtime_cpu.kernels.product import AHEAD, multiply
 from runtime_cpu.records import ATTENTION, CHUNK, EMBEDDING, INPUT, PRODUCT, Kind
 
@@ -21,7 +21,7 @@ def _share(task: Record, count: int) -> range:
 
 def _embed(task: Record, step: Record, scratch: int) -> None:
     for token in _share(task, step.tokens):
-        embed(record(task.spec, EMBEDDING), token, scratch)
+        embed(record(task.spec, EMBEDDING), token, step.position + token, scratch)
 
 
 def _prepare(task: Record, step: Record, scratch: int) -> None:
@@ -58,15 +58,17 @@ def _turn(task: Record, step: Record, scratch: int) -> None:
 
 def _attend_chunks(task: Record, step: Record, scratch: int) -> None:
     """One token's attention is shared out by chunks."""
-    spec, chunks = record(task.spec, ATTENTION), step.position // CHUNK + 1
+    spec = record(task.spec, ATTENTION)
+    first = first_seen(spec, step.position + 1) // CHUNK
+    chunks = step.position // CHUNK + 1 - first
     for item in _share(task, spec.cache_heads * chunks):
-        attend(spec, 0, step.position + 1, item // chunks, item % chunks, spec.partials, scratch)
+        attend(spec, 0, step.position + 1, item // chunks, first + item % chunks, spec.partials, scratch)
 
 
 def _merge(task: Record, step: Record, _scratch: int) -> None:
     spec = record(task.spec, ATTENTION)
     for head in _share(task, spec.heads):
-        merge(spec, 0, step.position // CHUNK + 1, head, spec.partials)
+        merge(spec, 0, step.position + 1, head, spec.partials)
 
 
 def _attend_tokens(task: Record, step: Record, scratch: int) -> None:
@@ -76,19 +78,24 @@ def _attend_tokens(task: Record, step: Record, scratch: int) -> None:
     for head in range(spec.cache_heads):
         for token in range(task.part, step.tokens, task.parts):
             position = step.position + token
-            for chunk in range(position // CHUNK + 1):
+            for chunk in range(first_seen(spec, position + 1) // CHUNK, position // CHUNK + 1):
                 attend(spec, token, position + 1, head, chunk, partials, scratch)
             for query in range(head * group, (head + 1) * group):
-                merge(spec, token, position // CHUNK + 1, query, partials)
+                merge(spec, token, position + 1, query, partials)
 
 
-def _read(task: Record, _step: Record, scratch: int) -> None:
-    """Only read memory, to measure the bandwidth that bounds decoding."""
-    total = floats(0)
-    for line in _share(task, task.count // 64):
-        prefetch(pointer(task.spec, np.float32) + line * LANES, AHEAD)
-        total += load(pointer(task.spec, np.float32) + line * LANES)
-    store(pointer(scratch, np.float32), total)
+def _add_normed(task: Record, step: Record, _scratch: int) -> None:
+    for token in _share(task, step.tokens):
+        add_normed(record(task.spec, INPUT), token)
+
+
+def read(address: int, size: int) -> None:
+    """Only read memory, to measure the bandwidth that bounds decoding. Overwrites its first line."""
+    total, lines = floats(0), pointer(address, np.float32)
+    for i in range(0, size >> 2, LANES):
+        prefetch(lines + i, AHEAD)
+        total += load(lines + i)
+    store(lines, total)
 
 
 _TASKS = {
@@ -100,6 +107,6 @@ _TASKS = {
     Kind.ATTEND_CHUNKS: _attend_chunks,
     Kind.MERGE: _merge,
     Kind.ATTEND_TOKENS: _attend_tokens,
-    Kind.READ: _read,
+    Kind.ADD_NORMED: _add_normed,
 }
 perform = switch([_TASKS[kind] for kind in Kind])

@@ -12,11 +12,12 @@ from numba import types
 from quant import e8p
 from quant.formats import E8P, Format
 from runtime_cpu.kernels.compiler import kernel
-from runtime_cpu.kernels.isa import chosen
+from runtime_cpu.kernels.isa import chosen, common
 from runtime_cpu.kernels.memory import Ptr, loader, registers
 from runtime_cpu.kernels.vector import Vec, Vector, constant, splat, view, where
 
 SLICES = 4
+_SHIFTED = chosen.SHIFTED
 
 load_bytes = loader(chosen.WIDTH)
 byte_vector = splat(Vector(types.uint8, chosen.WIDTH))
@@ -89,7 +90,7 @@ def _transpose_e8p(_codes: Ptr, slices: Ptr, planes: Ptr) -> None:
     planes[4], planes[5], planes[6], planes[7] = w04 >> 4, w15 >> 4, w26 >> 4, w37 >> 4
 
 
-def _grid(bits: int) -> Callable[[Ptr, Ptr, Ptr], None]:
+def _grid(bits: int, lowered: int) -> Callable[[Ptr, Ptr, Ptr], None]:
     @kernel
     def unpack(codes: Ptr, _slices: Ptr, planes: Ptr) -> None:
         for weight in range(8):
@@ -97,22 +98,18 @@ def _grid(bits: int) -> Callable[[Ptr, Ptr, Ptr], None]:
             for field in range(4):
                 width = 8 >> field
                 if bits & width:
-                    line = view(load_bytes(codes + 64 * (start + weight * width // 8)), np.uint16)
+                    line = view(load_bytes(codes + 64 * (start + weight * width // 8)), _SHIFTED)
                     shift = weight * width % 8 - start
                     moved = line >> shift if shift >= 0 else line << -shift
                     level |= view(moved, np.uint8) & ((1 << width) - 1) << start
                     start += width
-            planes[weight] = level
+            planes[weight] = level ^ lowered
 
     return unpack
 
 
-def unpacker(number_format: Format) -> Unpacker:
+def unpacker(number_format: Format, lowered: int = 0) -> Unpacker:
+    """With `lowered` 128, full bytes come out as signed levels that much lower."""
     if number_format is E8P:
         return Unpacker(*chosen.e8p_unpacker or (_slice_e8p, _transpose_e8p))
-    return Unpacker(_nothing, _grid(number_format.bits))
-
-
-@kernel
-def _nothing(_codes: Ptr, _slices: Ptr) -> None:
-    pass
+    return Unpacker(common.nothing, _grid(number_format.bits, lowered))

@@ -20,6 +20,8 @@ def _genai_config(bundle: Bundle) -> dict[str, Any]:
     config, cache = decoder.config, decoder.blocks[0].cache_shape(decoder.config)
     stops = list(vocabulary.stop_ids) or [0]  # GenAI cannot do without one
 
+    longest = config.long_threshold or config.max_positions  # GenAI would not turn the cached keys again
+
     def names(prefix: str, pattern: str) -> dict[str, str]:
         return {f"{prefix}_{kind}_names": pattern.replace("%s", kind) for kind in ("key", "value")}
 
@@ -27,7 +29,7 @@ def _genai_config(bundle: Bundle) -> dict[str, Any]:
     model = {
         "type": "decoder",
         "vocab_size": config.vocab,
-        "context_length": config.max_positions,
+        "context_length": longest,
         "bos_token_id": (vocabulary.prefix or stops)[0],
         "eos_token_id": stops,
         "pad_token_id": stops[0],
@@ -43,7 +45,7 @@ def _genai_config(bundle: Bundle) -> dict[str, Any]:
             "outputs": {"logits": "logits", **names("present", PRESENT)},
         },
     }
-    search = {"max_length": min(config.max_positions, GENAI_CONTEXT), "past_present_share_buffer": True}
+    search = {"max_length": min(longest, GENAI_CONTEXT), "past_present_share_buffer": True}
     return {"model": model, "search": {**search, "do_sample": False, "temperature": 0.7, "top_k": 40, "top_p": 0.95}}
 
 

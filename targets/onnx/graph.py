@@ -14,7 +14,13 @@ from runtime_cpu.onnx_folder import DATA_FILE
 
 IR_VERSION, OPSET = 10, 23
 ALIGNMENT = 64
-_MICROSOFT = {"GroupQueryAttention", "MatMulNBits", "QuickGelu", "SkipSimplifiedLayerNormalization"}
+_MICROSOFT = {
+    "GroupQueryAttention",
+    "MatMulNBits",
+    "QuickGelu",
+    "SkipLayerNormalization",
+    "SkipSimplifiedLayerNormalization",
+}
 
 Value = ir.Value
 Shared = TypeVar("Shared")

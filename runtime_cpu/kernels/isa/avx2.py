@@ -10,7 +10,9 @@ from runtime_cpu.kernels.vector import Vec, Vector, intrinsic, splat
 WIDTH = 32
 FLOAT_SUMS = 6
 PANEL = 2, 4
-e8p_unpacker = None
+SHIFTED, SIGNED, SMALL_BITS = np.uint16, False, 4
+e8p_unpacker = matrix_dot = None
+four = common.broadcast(WIDTH)
 
 _BYTES = Vector(types.uint8, WIDTH)
 _shorts = splat(_BYTES.as_(types.int16))

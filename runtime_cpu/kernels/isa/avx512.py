@@ -13,13 +13,15 @@ from runtime_cpu.kernels.vector import I8, I32, Vec, Vector, call, constant, int
 WIDTH = 64
 FLOAT_SUMS = 24
 PANEL = 4, 6
+SHIFTED, SIGNED, SMALL_BITS = np.uint16, False, 0
 
 _BYTES = Vector(types.uint8, WIDTH)
 _load = loader(WIDTH)
 _permute = intrinsic("llvm.x86.avx512.vpermi2var.qi.512", _BYTES)
 
 dot = intrinsic("llvm.x86.avx512.vpdpbusd.512", _BYTES.as_(types.int32))
-small_dot = None
+small_dot = matrix_dot = None
+four = common.broadcast(WIDTH)
 look_up = intrinsic("llvm.x86.avx512.pshuf.b.512", _BYTES)
 widen, narrow, pause = common.widen, common.narrow, common.x86_pause
 

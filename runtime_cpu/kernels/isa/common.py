@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 
 from runtime_cpu.kernels.compiler import kernel
-from runtime_cpu.kernels.vector import F32, I16, Vector, call, primitive
+from runtime_cpu.kernels.vector import F32, I16, Vector, call, primitive, splat, view
 
 _HALVES = ir.VectorType(ir.HalfType(), 16)
 
@@ -38,3 +39,13 @@ def narrow(builder: ir.IRBuilder, values: ir.Value) -> ir.Value:
 @primitive(types.none)
 def x86_pause(builder: ir.IRBuilder) -> None:
     call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+
+def broadcast(width: int) -> Callable[..., Any]:
+    words = splat(Vector(types.int32, width // 4))
+    return kernel(lambda x, index: view(words(x[index]), np.uint8))
+
+
+@kernel
+def nothing(_codes: Any, _slices: Any) -> None:
+    """For an unpacker that does all its work in `finish`."""

@@ -4,14 +4,15 @@ import numpy as np
 from llvmlite import ir
 
 from runtime_cpu.kernels.compiler import kernel
+from runtime_cpu.kernels.isa import common
 from runtime_cpu.kernels.vector import I32, Vec, convert, primitive, view, where
 
 WIDTH = 16
 FLOAT_SUMS = 4
 PANEL = 4, 2
-e8p_unpacker = None
-
-small_dot = None
+SHIFTED, SIGNED, SMALL_BITS = np.uint16, False, 0
+e8p_unpacker = small_dot = matrix_dot = None
+four = common.broadcast(WIDTH)
 
 
 @kernel

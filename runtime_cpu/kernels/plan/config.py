@@ -1,0 +1,88 @@
+"""Read a file's metadata into the engine."""
+
+from collections import namedtuple
+
+import numpy as np
+
+from quant.formats import STEP_COLUMNS, TILE_ROWS
+from runtime_cpu.description import ACTIVATIONS
+from runtime_cpu.gguf_schema import BLOCKS_KEY, CACHE_HEADS_KEY, CONFIG_KEYS, FORMAT_VERSION, VERSION_KEY
+from runtime_cpu.kernels.compiler import ensure, fallible
+from runtime_cpu.kernels.memory import Record, pointer
+from runtime_cpu.kernels.plan.directory import DAMAGED, extend, find, integer_at, optional, required
+from runtime_cpu.records import KEY_BASE, Status, key_of
+from runtime_cpu.validation import MAX_BLOCKS, MAX_CONSTANT, MAX_CONTEXT, MAX_HEAD_DIM, MAX_VOCAB, MAX_WIDTH
+
+_NAMES = {**CONFIG_KEYS, "version": VERSION_KEY, "blocks": BLOCKS_KEY, "cache_heads": CACHE_HEADS_KEY}
+_KEYS = namedtuple("_KEYS", _NAMES)(*(key_of(name.encode()) for name in _NAMES.values()))  # type: ignore[misc]
+_ACTIVATIONS = tuple(key_of(name.encode()) for name in ACTIVATIONS)
+_VERSION = int(Status.VERSION)
+
+
+@fallible
+def _count(engine: Record, key: int, unit: int, limit: int) -> int:
+    value = integer_at(required(engine, key, 8), 0)
+    ensure(0 < value <= limit and value % unit == 0, DAMAGED)
+    return value
+
+
+@fallible
+def _flag(engine: Record, key: int) -> bool:
+    address = optional(engine, key, 1)
+    return address != 0 and pointer(address, np.uint8)[0] != 0
+
+
+@fallible
+def _reals(engine: Record, key: int, count: int) -> int:
+    address = optional(engine, key, 8 * count)
+    for index in range(count if address else 0):
+        ensure(0 <= pointer(address, np.float64)[index] <= MAX_CONSTANT, DAMAGED)
+    return address
+
+
+@fallible
+def _real(engine: Record, key: int, default: float) -> float:
+    """A negative default means that there is none."""
+    address = _reals(engine, key, 1)
+    ensure(address != 0 or default >= 0, DAMAGED)
+    return pointer(address, np.float64)[0] if address else default
+
+
+@fallible
+def _activation(engine: Record) -> int:
+    address, size = find(engine, _KEYS.activation)
+    key, number = 0, 0 if address else 1
+    for index in range(size):
+        key = extend(key, KEY_BASE, np.int64(pointer(address, np.uint8)[index]))
+    for index in range(len(_ACTIVATIONS)):
+        number = index + 1 if key == _ACTIVATIONS[index] else number
+    ensure(number, DAMAGED)
+    return number
+
+
+@fallible
+def read_config(engine: Record) -> None:
+    ensure(0 < integer_at(required(engine, _KEYS.version, 8), 0) <= FORMAT_VERSION, _VERSION)
+    engine.blocks = _count(engine, _KEYS.blocks, 1, MAX_BLOCKS)
+    engine.hidden = _count(engine, _KEYS.hidden, STEP_COLUMNS, MAX_WIDTH)
+    engine.intermediate = _count(engine, _KEYS.intermediate, STEP_COLUMNS, MAX_WIDTH)
+    engine.head_dim = _count(engine, _KEYS.head_dim, TILE_ROWS, MAX_HEAD_DIM)
+    engine.kv_heads = _count(engine, _KEYS.kv_heads, 1, MAX_WIDTH)
+    engine.heads = _count(engine, _KEYS.heads, engine.kv_heads, MAX_WIDTH // engine.head_dim)
+    engine.vocab = _count(engine, _KEYS.vocab, 1, MAX_VOCAB)
+    engine.max_positions = _count(engine, _KEYS.max_positions, 1, MAX_CONTEXT)
+    engine.activation, engine.centred = _activation(engine), _flag(engine, _KEYS.centred)
+    engine.head_norms, engine.post_norms = _flag(engine, _KEYS.head_norms), _flag(engine, _KEYS.post_norms)
+    engine.learned_positions = _flag(engine, _KEYS.learned_positions)
+    engine.norm_epsilon = _real(engine, _KEYS.norm_epsilon, -1.0)
+    engine.attention_scale = _real(engine, _KEYS.attention_scale, -1.0)
+    engine.amplitude = _real(engine, _KEYS.amplitude, 1.0)
+    engine.head_norm_epsilon = _real(engine, _KEYS.head_norm_epsilon, 0.0)
+    engine.windows = optional(engine, _KEYS.windows, 8 * engine.blocks)
+    engine.cache_heads = required(engine, _KEYS.cache_heads, 8 * engine.blocks)
+    engine.frequencies = _reals(engine, _KEYS.frequencies, engine.head_dim >> 1)
+    engine.local_frequencies = _reals(engine, _KEYS.local_frequencies, engine.head_dim >> 1)
+    engine.long_frequencies = _reals(engine, _KEYS.long_frequencies, engine.head_dim >> 1)
+    threshold = optional(engine, _KEYS.long_threshold, 8)
+    engine.long_threshold = integer_at(threshold, 0) if threshold else 0
+    ensure(engine.frequencies != 0 and (engine.long_threshold == 0 or engine.long_frequencies != 0), DAMAGED)
