@@ -1,9 +1,8 @@
 """Attention in PyTorch. A low-rank cache is expanded to whole heads, which is cheaper for whole windows."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -16,7 +15,9 @@ _QUERIES_AT_ONCE = 64
 def as_real(matrix: Tensor) -> Tensor:
     """The real matrix that acts on interleaved real and imaginary parts as this complex one does."""
     real, imaginary = matrix.real.float().contiguous(), matrix.imag.float().contiguous()
-    return torch.kron(real, torch.eye(2)) + torch.kron(imaginary, torch.tensor([[0.0, -1], [1, 0]]))
+    return torch.kron(real, real.new_tensor([[1, 0], [0, 1]])) + torch.kron(
+        imaginary, real.new_tensor([[0, -1], [1, 0]])
+    )
 
 
 def by_pair(blends: Tensor, pairs: Tensor, config: Config) -> Tensor:
@@ -25,10 +26,24 @@ def by_pair(blends: Tensor, pairs: Tensor, config: Config) -> Tensor:
     return torch.block_diag(*(blends[..., None] * spots).flatten(2))
 
 
-def _key_blends(weights: NDArray, latent: Latent, config: Config) -> Tensor:
+def key_blends(weights: Tensor, pairs: Tensor, heads: int, config: Config) -> Tensor:
     """A latent's `mix` or `blend` as the matrix from the keys of all KV heads to the cached keys."""
-    blends = torch.view_as_complex(tensor(weights).view(latent.heads, -1, len(latent.pairs), 2))
-    return as_real(by_pair(blends.mT, torch.tensor(latent.pairs).long(), config))
+    blends = torch.view_as_complex(weights.float().view(heads, -1, len(pairs), 2))
+    return as_real(by_pair(blends.mT, pairs.long(), config))
+
+
+def turns_at(config: Config, index: int, positions: Tensor) -> Tensor:
+    """A block's complex RoPE factors [..., tokens, 1, pairs]."""
+    frequencies, amplitude = config.rope(index, int(positions.max()) + 1 if config.long_threshold else 0)
+    rates = torch.tensor(frequencies, device=positions.device)
+    angles = positions[..., None, None] * rates
+    return torch.complex(angles.cos(), angles.sin()) * torch.where(rates > 0, amplitude, 1)
+
+
+def turned(x: Tensor, turns: Tensor) -> Tensor:
+    """From [batch, tokens, all heads] to [batch, heads, tokens, width]."""
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, turns.shape[-1], 2)))
+    return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype).transpose(1, 2)
 
 
 @lru_cache(64)
@@ -48,20 +63,18 @@ class AttentionNet(nn.Module):
         """While the model writes, a token at a time: room for keys and values [2, batch, heads, positions, width]."""
         self.position = 0
         if latent:
-            keys = _key_blends(latent.mix, latent, config).T  # the adjoint of the queries' mix
+            blends = partial(key_blends, pairs=torch.tensor(latent.pairs), heads=latent.heads, config=config)
+            keys = blends(tensor(latent.mix)).T  # the adjoint of the queries' mix
             if latent.blend is not None:
-                keys = keys @ _key_blends(latent.blend, latent, config)
+                keys = keys @ blends(tensor(latent.blend))
             values = tensor(latent.expansion.dense())[:, : 2 * len(latent.pairs)].chunk(latent.heads)
             self.expansions = keys.to(dtype), torch.block_diag(*values).to(dtype)
 
     def forward(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if self.latent:
             keys, values = functional.linear(keys, self.expansions[0]), functional.linear(values, self.expansions[1])
-        stop = self.position + keys.shape[1]
-        frequencies, amplitude = map(torch.tensor, self.config.rope(self.index, stop))
-        angles = torch.arange(self.position, stop)[:, None, None] * frequencies
-        turns = torch.complex(angles.cos(), angles.sin()) * torch.where(frequencies > 0, amplitude, 1)
-        queries, keys = self._turned(queries, turns), self._turned(keys, turns)
+        turns = turns_at(self.config, self.index, torch.arange(self.position, self.position + keys.shape[1]))
+        queries, keys = turned(queries, turns), turned(keys, turns)
         queries = queries.unflatten(1, (self.config.kv_heads, -1))  # [batch, KV heads, group, tokens, width]
         values = values.unflatten(-1, (self.config.kv_heads, -1)).transpose(1, 2)
         mixed = self._causal(queries, keys, values) if self.past is None else self._cached(queries, keys, values)
@@ -69,10 +82,6 @@ class AttentionNet(nn.Module):
 
     def _first_seen(self, position: int) -> int:
         return max(position + 1 - self.window, 0) if self.window else 0
-
-    def _turned(self, x: Tensor, turns: Tensor) -> Tensor:
-        pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, self.config.head_dim // 2, 2)))
-        return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype).transpose(1, 2)
 
     def _causal(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """A strip of queries at a time. On a CPU this trains twice as fast as the fused attention."""

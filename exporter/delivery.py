@@ -7,10 +7,11 @@ from typing import Any
 from exporter import GateError
 from exporter.options import Options
 from exporter.outputs import set_aside
+from exporter.report import render_report
 from exporter.verification import Judge, failure
 from exporter.workspace import Workspace
 from runtime_cpu.description import Bundle
-from runtime_cpu.files import put_in_place
+from runtime_cpu.files import put_in_place, scratch_beside
 from targets.registry import TARGETS
 
 
@@ -26,7 +27,7 @@ def deliver(
     drafts, results = {name: (work / "drafts" / name).folder / "draft" for name in paths}, []
     for name, draft in drafts.items():
         TARGETS[name].write(bundles[name], draft)
-        results.append({"target": name, **judge.figures(draft)})
+        results.append({"target": name, **judge.figures(draft, bundles[name])})
     problem = next(filter(None, (failure(result, options) for result in results)), None)
     for result, (name, path) in zip(results, paths.items(), strict=True):
         if problem or (os.path.lexists(path) and not options.overwrite):  # it may have appeared meanwhile
@@ -34,9 +35,19 @@ def deliver(
         put_in_place(drafts[name], path)
         result["path"] = str(path)
     summary = summarize(results, advice=advice, passed=problem is None)
+    if options.report:
+        page = render_report(summary, bundles, judge.original, problem, (work / "drafts").folder)
+        summary["report"] = str(_keep_report(page, Path(options.report).expanduser(), options.overwrite))
     if problem:
         raise GateError(f"{problem}. The result is kept as {summary['path']}", summary)
     return summary
+
+
+def _keep_report(page: str, path: Path, overwrite: bool) -> Path:
+    with scratch_beside(path) as draft:
+        draft.write_text(page, encoding="utf-8")
+        put_in_place(draft, path := set_aside(path, "new") if os.path.lexists(path) and not overwrite else path)
+    return path
 
 
 def summarize(results: list[dict[str, Any]], **shared: Any) -> dict[str, Any]:

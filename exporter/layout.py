@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from quant.formats import FLOAT16, FORMATS, Format
 from quant.matrix import AnyFormat
-from runtime_cpu.description import CacheShape, Config
+from runtime_cpu.description import CacheShape, Config, Decoder, Linear, Table
 
 POSITIONS_FORMAT = FORMATS["int8"]
 """Of learned positions, wherever the embedding is quantized."""
@@ -82,3 +82,18 @@ class Layout:
 def needs_rotation(formats: list[AnyFormat]) -> bool:
     """Whether an input that matrices of these formats share is rotated."""
     return any(isinstance(entry, Format) and entry is not FLOAT16 for entry in formats)
+
+
+def layout_of(decoder: Decoder) -> Layout:
+    """Where a layer has several segments, the last one's format stands for all."""
+
+    def form(linear: Linear) -> Form:
+        rank = sum(segment[0].rows for segment in linear.segments) if linear.factored else None
+        return Form(linear.segments[-1][0].format, rank)
+
+    def bands(table: Table) -> tuple[Band, ...]:
+        return tuple(Band(band.rows, band.format) for band in table)
+
+    blocks = tuple({name: form(linear) for name, linear in block.linears.items()} for block in decoder.blocks)
+    cache = decoder.blocks[0].cache_shape(decoder.config)
+    return Layout(blocks, cache, bands(decoder.embedding), bands(decoder.head) if decoder.head else None)

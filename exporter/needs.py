@@ -39,4 +39,5 @@ def work_bytes(shape: Shape, options: Options, output_bytes: int) -> int:
     measured = shape.blocks * (4 * sum(rows**2 for rows, _ in sizes) + effort.fitting_windows * window)
     floats = 2 * shape.blocks * sum(map(math.prod, sizes))
     published = (options.method != "auto") * (measured + floats * (3 if effort.steps else 1))
-    return measured + published + 2 * (3 * effort.fitting_windows + effort.steps) * window + 3 * output_bytes
+    report = bool(options.report) * (floats + 4 * config.table_rows * config.hidden)
+    return measured + published + report + 2 * (3 * effort.fitting_windows + effort.steps) * window + 3 * output_bytes

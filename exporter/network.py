@@ -6,6 +6,7 @@ Rotations are folded into the matrices that follow them. The residual stream is 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ from runtime_cpu.description import Block, Config, Decoder, Inlet, Linear
 Stage = Callable[[str, Tensor, Tensor], list[Tensor]]
 """From an inlet's name, its input before the gain, and the residual, to the outputs of the layers that read it."""
 
-_ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
+ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "silu": lambda gate, up: functional.silu(gate) * up,
     "gelu": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
     "relu": functional.relu,
@@ -44,6 +45,15 @@ def _rms_norm(x: Tensor, epsilon: float) -> Tensor:
 
 def normalize(hidden: Tensor, config: Config) -> Tensor:
     return _rms_norm(hidden - hidden.mean(-1, keepdim=True) if config.centred else hidden, config.norm_epsilon)
+
+
+def own_norm(output: Tensor, name: str, weights: Any, config: Config) -> Tensor:
+    """A layer's output after its own norm, if `weights` has one."""
+    if name not in weights:
+        return output
+    epsilon = config.head_norm_epsilon if name in ("q", "k") else config.norm_epsilon
+    normed = _rms_norm(output.float().unflatten(-1, (-1, len(weights[name]))), epsilon) * weights[name]
+    return normed.flatten(-2).to(output.dtype)
 
 
 class Multiplier(nn.Module):
@@ -147,14 +157,7 @@ class BlockNet(nn.Module):
         return [self.linears[name](x) for name in self.config.readers[inlet]]
 
     def normed(self, name: str, output: Tensor) -> Tensor:
-        """A layer's output after its own norm, if it has one."""
-        if name not in self.norms:
-            return output
-        weight = self.norms[name]
-        epsilon = self.config.head_norm_epsilon if name in ("q", "k") else self.config.norm_epsilon
-        return (
-            (_rms_norm(output.float().unflatten(-1, (-1, len(weight))), epsilon) * weight).flatten(-2).to(output.dtype)
-        )
+        return own_norm(output, name, self.norms, self.config)
 
     def forward(
         self, hidden: Tensor, stage: Stage | None = None, attend: Callable | None = None, each: Callable = _at_once
@@ -171,7 +174,7 @@ class BlockNet(nn.Module):
 
         attended = each(attention, *stage("attention", each(norm, hidden), hidden))
         hidden = each(partial(add, "o"), hidden, *stage("attended", attended, hidden))
-        gated = each(_ACTIVATIONS[self.config.activation], *stage("mlp", each(norm, hidden), hidden))
+        gated = each(ACTIVATIONS[self.config.activation], *stage("mlp", each(norm, hidden), hidden))
         return each(partial(add, "down"), hidden, *stage("gated", gated, hidden))
 
     def matrices(self) -> list[MatrixNet]:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from runtime_cpu.errors import InputError, require
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_RATIO, DEFAULT_KV_RATIO, DEFAULT_BITS = 0.2, 0.25, 4
 CHOICES: dict[str, tuple[Any, ...]] = {
-    "target": ("gguf", "onnx"),
+    "target": ("gguf", "onnx", "llama.cpp", "hf"),
     "bits": (2, 3, 4, 8, 16),
     "codebook": ("e8p", "int"),
     "method": ("auto", "svd-llm", "dipsvd", "asvd", "fwsvd", "svd"),
@@ -83,8 +83,18 @@ class Options:
                 require(known, f"--{name.replace('_', '-')} must be one of {', '.join(map(str, allowed))}, not {value}")
         for name, share in (("ratio", self.ratio), ("kv-ratio", self.kv_ratio)):
             require(share is None or 0 <= share < 1, f"--{name} is the share removed, from 0 to below 1, not {share}")
+        if "llama.cpp" in self.targets:
+            given = {"ratio": self.ratio, "kv-ratio": self.kv_ratio, "keep-whole": self.keep_whole}
+            for name, value in (given | {"method": self.method != "auto"}).items():
+                require(not value, f"--{name} does not go with --target llama.cpp, which cannot run factored layers")
+        if self.targets == ["hf"]:
+            floats = self.bits in (None, 16) and self.size is None
+            require(floats, "--target hf saves float factors: give --bits or --size when you export that folder")
         require(self.size_bytes is None or self.planned, "--size chooses bits and ranks: drop --bits and --ratio")
-        require(self.method == "auto" or not self.planned, f"--method {self.method} needs --ratio or --bits")
+        require(
+            self.method == "auto" or not self.planned or self.targets == ["hf"],
+            f"--method {self.method} needs --ratio or --bits",
+        )
         require(self.method == "auto" or not self.keep_whole, "--keep-whole needs --method auto")
         require(self.search_trials >= 0, f"--search-trials must be 0 or more, not {self.search_trials}")
         require(self.method == "dipsvd" or not self.search_trials, "--search-trials needs --method dipsvd")
@@ -114,6 +124,14 @@ class Options:
     @property
     def size_bytes(self) -> int | None:
         return parse_bytes("size", self.size)
+
+    def for_weights(self, kind: str, targets: list[str]) -> "Options":
+        """As they apply to targets that hold this kind of weights."""
+        if kind == "floats":
+            return replace(self, target=targets, bits=16, size=None)
+        if kind == "stock" and not self.planned:
+            return replace(self, target=targets, ratio=0)
+        return replace(self, target=targets)
 
     def settings(self) -> dict[str, Any]:
         """What shaped the weights. Paths lose their folders, which are nobody else's business."""

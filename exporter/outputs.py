@@ -18,17 +18,33 @@ def output_paths(options: Options, model_name: str) -> dict[str, Path]:
     label = f"{options.bits or DEFAULT_BITS}bit"
     if options.planned:
         label = f"{options.size_bytes / 1e6:g}MB" if options.size_bytes else "auto"
-    return {name: (given or Path()) / f"{model_name}-{label}{TARGETS[name].suffix}" for name in options.targets}
+    labels = {name: f"ratio{options.removed:g}" if name == "hf" else label for name in options.targets}
+    return {name: (given or Path()) / f"{model_name}-{own}{TARGETS[name].suffix}" for name, own in labels.items()}
 
 
 def _nearest_folder(path: Path) -> Path:
     return next(parent for parent in path.absolute().parents if parent.exists())
 
 
+def _check_writable(path: Path) -> None:
+    folder = _nearest_folder(path)
+    require(folder.is_dir() and os.access(folder, os.W_OK), f"cannot write {path}: {folder} is no writable folder")
+
+
+def check_report(options: Options, paths: dict[str, Path]) -> None:
+    if options.report is None:
+        return
+    _check_writable(path := Path(options.report).expanduser())
+    clash = path.is_dir() or any(path.resolve().is_relative_to(output.resolve()) for output in paths.values())
+    require(not clash, f"--report {path} must be a file of its own, outside the model")
+    require(
+        options.overwrite or not os.path.lexists(path), f"{path} exists; choose another --report, or pass --overwrite"
+    )
+
+
 def check_free(paths: dict[str, Path], overwrite: bool) -> None:
     for name, path in paths.items():
-        folder = _nearest_folder(path)
-        require(folder.is_dir() and os.access(folder, os.W_OK), f"cannot write {path}: {folder} is no writable folder")
+        _check_writable(path)
         if os.path.lexists(path):
             require(
                 TARGETS[name].replaces(path), f"{path} exists and is not an earlier {name} export; choose another -o"
@@ -46,6 +62,6 @@ def check_space(path: Path, needed: int, purpose: str) -> None:
 
 def set_aside(path: Path, label: str) -> Path:
     """An unused name beside `path`, for a result that must not go there."""
-    suffix = ".gguf" if path.suffix == ".gguf" else ""
+    suffix = path.suffix if path.suffix in (".gguf", ".html") else ""
     names = (f"{path.name.removesuffix(suffix)}.{label}{number or ''}{suffix}" for number in count())
     return next(other for other in map(path.with_name, names) if not os.path.lexists(other))

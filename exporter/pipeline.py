@@ -16,13 +16,15 @@ from exporter.delivery import deliver, summarize
 from exporter.devices import array, choose_device, here, working_on
 from exporter.needs import check_memory, work_bytes
 from exporter.options import EFFORTS, Options, parse_bytes
-from exporter.outputs import check_free, check_space, output_paths
+from exporter.outputs import check_free, check_report, check_space, output_paths
 from exporter.self_written import write_windows
 from exporter.sizing import Planner
 from exporter.source import Source, open_source
+from exporter.stock import describe_stock
 from exporter.verification import Judge
 from exporter.workspace import Workspace, work_folder, workspace
 from runtime_cpu.description import Bundle, Decoder
+from runtime_cpu.errors import require
 from runtime_cpu.extras import extra
 from runtime_cpu.native import kernels
 from runtime_cpu.validation import validate
@@ -56,24 +58,28 @@ def run(options: Options) -> dict[str, Any]:
 
 def _planners(source: Source, options: Options) -> list[Planner]:
     """One for each set of targets that can hold the same weights."""
-    groups: dict[bool, list[str]] = {}
-    for name in options.targets:
-        groups.setdefault(TARGETS[name].stock, []).append(name)
-    chosen = [replace(options, target=names) for names in groups.values()]
-    return [Planner(source.shape, each, partial(_bundle, source, each)) for each in chosen]
-
-
-def _bundle(source: Source, options: Options, decoder: Decoder) -> Bundle:
-    return Bundle(source.name, decoder, source.vocabulary, source.parameters, options.settings())
+    for name in ("ratio", "kv_ratio", "keep_whole", "method") if source.shape.factored else ():
+        unset = getattr(options, name) == getattr(Options, name)
+        require(unset, f"--{name.replace('_', '-')} does not apply to {source.name}, which is factored already")
+    planners = []
+    for kind in dict.fromkeys(TARGETS[name].weights for name in options.targets):
+        own = options.for_weights(kind, [name for name in options.targets if TARGETS[name].weights == kind])
+        stock = describe_stock(source.architecture) if kind == "stock" else None
+        shape = replace(source.shape, fused=tuple(stock.linears.values())) if stock else source.shape
+        about = {"vocabulary": source.vocabulary, "original_parameters": source.parameters, "stock": stock}
+        planners.append(
+            Planner(shape, own, partial(Bundle, source.name, settings=own.settings() | source.settings, **about))
+        )
+    return planners
 
 
 def _check_outputs(source: Source, options: Options, paths: dict[str, Path], size: int) -> None:
     first = next(iter(paths.values()))
     if cluster.rank() == 0:
         check_free(paths, options.overwrite)
+        check_report(options, paths)
         check_space(first, size, "the output")
-        if "gguf" in paths:
-            kernels()  # the final check needs them, so a failure to compile them should come first
+        kernels()  # the final check needs them, so a failure to compile them should come first
     if options.search_trials:
         extra("optuna", "search")
     kept = sum(path.stat().st_size for path in work_folder(first).rglob("*"))

@@ -34,6 +34,8 @@ class Shape:
     tied: bool
     factored: Layout | None = None
     """Of a model that has been factored already, whose ranks and cache stay."""
+    fused: tuple[tuple[str, ...], ...] = ()
+    """Every layer, in groups that must share a format, where the target stacks them."""
 
     def cache(self, options: Options) -> CacheShape:
         return self.factored.cache if self.factored else cache_shape(self.config, options.cache_removed)
@@ -165,6 +167,7 @@ def plan_bytes(
     """A rank or none, and a format, for every matrix, within `budget` bytes of codes and scales."""
     config, cache, menus = shape.config, shape.cache(options), []
     shapes = config.shapes(cache)
+    groups = shape.fused or [(name,) for name in shapes]
     spans = [(0, config.table_rows)] if stock else list(pairwise(_row_cuts(config.table_rows)))
 
     def formats(columns: int) -> list[AnyFormat]:
@@ -173,12 +176,15 @@ def plan_bytes(
         return [format_for(bits, options.codebook) for bits in (2, 3, 4, 5, 6, 8, 16)]
 
     for index, models in enumerate(losses or proportional_losses(shape)):
-        for name, size in shapes.items():
-            rank = shape.factored.blocks[index][name].rank if shape.factored and not stock else None
+        for group in groups:
+            size = shapes[group[0]]
+            rank = shape.factored.blocks[index][group[0]].rank if shape.factored else None
             forms = [Form(entry, rank) for entry in formats(size[1])]
             if not (stock or shape.factored):
                 forms += [Form(entry, rank) for entry in formats(size[1])[:3] for rank in _ranks(*size)]
-            menus.append([_Choice(form.bytes(*size), models[name](form), form) for form in forms])
+            menus.append(
+                [_Choice(sum(f.bytes(*shapes[n]) for n in group), sum(models[n](f) for n in group), f) for f in forms]
+            )
     linears = len(menus)
     for table in range(1 if shape.tied else 2):
         for start, stop in spans:

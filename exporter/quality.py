@@ -11,6 +11,9 @@ from exporter.progress import track
 from runtime_cpu.errors import require
 from runtime_cpu.model import Model
 
+Logits = Callable[[int], NDArray]
+"""From a window's number to a model's logits at its scored positions."""
+
 _LONGEST_MEAN_TOKEN = 64  # characters
 
 
@@ -27,15 +30,18 @@ def scored_positions(length: int) -> slice:
     return slice(length // 2, length - 1)
 
 
-def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+def log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float32]:
     with np.errstate(invalid="ignore"):
         shifted = logits - logits.max(1, keepdims=True)
         return shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
 
 
-def _predictions(model: Model, window: list[int]) -> NDArray[np.float32]:
-    scored = scored_positions(len(window))
-    return _log_softmax(model.logits(window[: scored.stop], last=scored.stop - scored.start))
+def logits_of(model: Model, windows: Sequence[list[int]]) -> Logits:
+    def logits(index: int) -> NDArray[np.float32]:
+        scored = scored_positions(len(windows[index]))
+        return model.logits(windows[index][: scored.stop], last=scored.stop - scored.start)
+
+    return logits
 
 
 def _surprise(predictions: NDArray[np.float32], window: list[int]) -> float:
@@ -59,14 +65,14 @@ def text_windows(model: Model, text: str, context: int, count: int | None) -> li
 
 
 def perplexity(model: Model, windows: Sequence[list[int]]) -> float:
-    return _exp_mean([_surprise(_predictions(model, window), window) for window in track(windows, "Scoring")])
+    logits = logits_of(model, windows)
+    return _exp_mean([_surprise(log_softmax(logits(at)), windows[at]) for at in track(range(len(windows)), "Scoring")])
 
 
-def compare(model: Model, windows: Sequence[list[int]], original_logits: Callable[[int], NDArray]) -> Comparison:
-    """`original_logits(i)` are the original's at the scored positions of window i."""
+def compare(logits: Logits, windows: Sequence[list[int]], original_logits: Logits) -> Comparison:
     divergences, agreements, ours, theirs = [], [], [], []
     for index in track(range(len(windows)), "Scoring the written file"):
-        predicted, wanted = _predictions(model, windows[index]), _log_softmax(original_logits(index))
+        predicted, wanted = log_softmax(logits(index)), log_softmax(original_logits(index))
         divergences.append((np.exp(wanted) * (wanted - predicted)).sum(1).mean())
         agreements.append((predicted.argmax(1) == wanted.argmax(1)).mean())
         ours.append(_surprise(predicted, windows[index]))

@@ -1,18 +1,26 @@
 """Turn the options into a layout, and a layout into bytes on disk and in memory."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from exporter.layout import Layout
 from exporter.options import DEFAULT_BITS, Options
 from exporter.planning import LossModel, RowsLoss, Shape, plan_bytes, plan_ratio
 from exporter.stand_in import hollow_matrix, stand_in
+from quant.ggml import BLOCK_FORMATS
 from runtime_cpu.description import Bundle
 from runtime_cpu.errors import require
 from targets.registry import TARGETS
 
 _ATTEMPTS = 12
+_STOCK_BITS = {bits: BLOCK_FORMATS[name].bits for bits, name in {2: "Q2_K", 3: "Q3_K", 4: "IQ4_NL", 8: "Q8_0"}.items()}
 _UNNOTICED = 0.05  # a predicted loss too small to advise on
+
+
+def _megabytes(count: int) -> str:
+    return f"{-(-count // 10**4) / 100}MB"
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,7 @@ class Planner:
 
     @property
     def stock(self) -> bool:
-        return TARGETS[self.options.targets[0]].stock
+        return TARGETS[self.options.targets[0]].weights == "stock"
 
     @property
     def by_bytes(self) -> bool:
@@ -52,10 +60,12 @@ class Planner:
             return plan_ratio(self.shape, options, losses if options.method == "auto" else None)
         smallest = plan_bytes(self.shape, options, 0, stock=self.stock)
         floor, limit = self.file_bytes(smallest), options.size_bytes
+        if self.stock and limit is None:
+            return self._stock_at_bits(smallest, floor, losses, rows_loss)
         if limit is None:
             weights = self.hollow(smallest).original_parameters * DEFAULT_BITS // 8
             limit = weights if weights > 2 * floor else weights + floor  # a tiny model's tokenizer outweighs it
-        require(limit >= floor, f"--size {options.size} is too small: the least is {-(-floor // 10**4) / 100}MB")
+        require(limit >= floor, f"--size {options.size} is too small: the least is {_megabytes(floor)}")
         # The file's overhead depends on the layout, so close in on the budget, between one that fits and one too large.
         best, low, high = (floor, smallest), 0, limit
         budget = limit - floor + smallest.matrix_bytes(self.shape.config)
@@ -70,6 +80,22 @@ class Planner:
             budget += int(0.999 * limit) - size
             budget = budget if low < budget < high else (low + high) // 2
         return best[1]
+
+    def _stock_at_bits(self, smallest: Layout, floor: int, losses: Any, rows_loss: RowsLoss | None) -> Layout:
+        """The bytes of llama.cpp's usual type for those bits, with the tables at 4 bits or more."""
+        bits, config = self.options.bits or DEFAULT_BITS, self.shape.config
+        if bits == 16:
+            return smallest.in_floats()
+        shapes = config.shapes(config.full_cache)
+        linears = self.shape.blocks * sum(map(math.prod, shapes.values())) * _STOCK_BITS[bits] / 8
+        least = sum(form.bytes(*shapes[name]) for forms in smallest.blocks for name, form in forms.items())
+        require(
+            least <= linears,
+            f"llama.cpp's {bits}-bit types need rows that are multiples of 256, and this model has {config.hidden} and "
+            f"{config.intermediate}: the least that it can reach is --size {_megabytes(floor)}",
+        )
+        tables = config.table_rows * config.hidden * (2 - self.shape.tied) * _STOCK_BITS[max(bits, 4)] / 8
+        return plan_bytes(self.shape, self.options, linears + tables, losses, rows_loss, stock=True)
 
     def gain_from_size(self, layout: Layout, losses: list[dict[str, LossModel]], rows_loss: RowsLoss) -> float:
         """How many times lower the linear layers' predicted loss would be if the planner spent the same bytes."""

@@ -1,15 +1,18 @@
 """MODEL as an export sees it, before any weight is read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from exporter.architecture import Architecture
 from exporter.checkpoint import Checkpoint, Repository
+from exporter.layout import layout_of
 from exporter.options import Location
 from exporter.original import read_original
 from exporter.planning import Shape
 from runtime_cpu.description import Decoder
+from runtime_cpu.hf_folder import is_hf_folder, read_hf_folder
 from runtime_cpu.vocabulary import Vocabulary
 
 
@@ -25,10 +28,32 @@ class Source:
     identity: str
     """What else decides their values."""
     architecture: Architecture | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those that factored it, if it is factored."""
+
+
+def _factored(repository: Repository) -> Source:
+    files, bundle = repository.weight_files("model", "pytorch_model"), read_hf_folder(repository.folder)
+    decoder, settings = bundle.decoder, {key: bundle.settings.get(key) for key in ("ratio", "kv_ratio", "method")}
+    shape = Shape(decoder.config, len(decoder.blocks), decoder.head is None, layout_of(decoder))
+    return Source(
+        bundle.name,
+        bundle.vocabulary,
+        shape,
+        bundle.original_parameters,
+        lambda: decoder,
+        lambda: files,
+        "",
+        None,
+        settings,
+    )
 
 
 def open_source(model: Location, revision: str | None = None) -> Source:
-    checkpoint = Checkpoint(Repository(model, revision))
+    repository = Repository(model, revision)
+    if is_hf_folder(repository.folder):
+        return _factored(repository)
+    checkpoint = Checkpoint(repository)
     architecture = checkpoint.architecture
     return Source(
         checkpoint.name,

@@ -3,6 +3,7 @@
 import math
 from dataclasses import asdict
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,44 +15,66 @@ import runtime_cpu
 from exporter.devices import array, here
 from exporter.ends import EndsNet, final_features
 from exporter.options import Options
-from exporter.quality import compare, scored_positions
-from runtime_cpu.description import Decoder
+from exporter.quality import compare, logits_of, scored_positions
+from runtime_cpu.description import Bundle, Decoder
 from runtime_cpu.errors import InputError
 from runtime_cpu.loading import inspect
 from runtime_cpu.model import Model
 from targets.fresh_run import measure_afresh
 
 COLLAPSE = 30
-_QUESTION, _OPENING = "What is the capital of France, and what is it known for?", "The capital of France is"
+_QUESTIONS = (
+    "What is the capital of France, and what is it known for?",
+    "How do I boil an egg?",
+    "Write a Python function that adds two numbers.",
+    "Write two sentences about the sea.",
+)
+_OPENINGS = ("The capital of France is", "To boil an egg,", "def add(a, b):", "The sea")
+
+
+class Predictions:
+    """A decoder's logits at the scored positions of each window, in float32 PyTorch."""
+
+    def __init__(self, decoder: Decoder, windows: Tensor, label: str) -> None:
+        self._ends = EndsNet(decoder, torch.float32)
+        self._features = final_features(self._ends, windows, label)
+
+    def __call__(self, index: int) -> NDArray:
+        return array(self._ends.logits(here(self._features[index, scored_positions(self._features.shape[1])])))
 
 
 class Judge:
     def __init__(self, original: Decoder, held_out: Tensor) -> None:
-        self._original, self._held_out = original, held_out
+        self.original, self._held_out = original, held_out
 
     @cached_property
-    def _reference(self) -> tuple[EndsNet, Tensor]:
-        ends = EndsNet(self._original, torch.float32)
-        return ends, final_features(ends, self._held_out, "Scoring the original")
+    def _wanted(self) -> Predictions:
+        return Predictions(self.original, self._held_out, "Scoring the original")
 
-    def _original_logits(self, index: int) -> NDArray:
-        ends, features = self._reference
-        return array(ends.logits(here(features[index, scored_positions(features.shape[1])])))
-
-    def figures(self, path: Path) -> dict[str, Any]:
-        self._original_logits(0)  # before another progress bar starts
+    def figures(self, path: Path, bundle: Bundle) -> dict[str, Any]:
+        windows, wanted = self._held_out.tolist(), self._wanted
+        if not runnable(bundle):
+            ours = Predictions(bundle.decoder, self._held_out, "Scoring the result")
+            return {**inspect(path), **asdict(compare(ours, windows, wanted)), "scored_in": "PyTorch"}
         model = runtime_cpu.load(path)
-        comparison = compare(model, self._held_out.tolist(), self._original_logits)
-        return {**inspect(path), **asdict(comparison), **measure_afresh(path), **_sample(model)}
+        comparison = compare(logits_of(model, windows), windows, wanted)
+        sample = {"sample_prompt": (prompt := sample_prompts(model)[0]), "sample_reply": greedy_reply(model, prompt)}
+        return {**inspect(path), **asdict(comparison), "scored_in": model.engine.name, **measure_afresh(path), **sample}
 
 
-def _sample(model: Model) -> dict[str, str]:
-    prompt = _QUESTION if model.vocabulary.chat_template else _OPENING
+def runnable(bundle: Bundle) -> bool:
+    return bundle.stock is None or find_spec("llama_cpp") is not None
+
+
+def sample_prompts(model: Model) -> tuple[str, ...]:
+    return _QUESTIONS if model.vocabulary.chat_template else _OPENINGS
+
+
+def greedy_reply(model: Model, prompt: str) -> str:
     try:
-        reply = "".join(model.reply(prompt, max_new_tokens=64, temperature=0))
+        return "".join(model.reply(prompt, max_new_tokens=64, temperature=0))
     except InputError as error:
-        reply = f"(none: {error})"
-    return {"sample_prompt": prompt, "sample_reply": reply}
+        return f"(none: {error})"
 
 
 def failure(figures: dict[str, Any], options: Options) -> str | None:
@@ -65,6 +88,15 @@ def failure(figures: dict[str, Any], options: Options) -> str | None:
         return None
     else:
         problem = f"the KL divergence is {divergence:.3g}, over --max-kl {options.max_kl}"
-    changes = ["a larger --size"] if options.planned else ["more --bits", "a lower --ratio", "--size in their place"]
-    changes += ["a lower --kv-ratio"] * (options.cache_removed > 0) + ["more --effort"] * (options.effort != "max")
+    stock = "llama.cpp" in options.targets
+    changes = (
+        ["a larger --size"]
+        if options.planned
+        else ["more --bits"]
+        if stock
+        else ["more --bits", "a lower --ratio", "--size in their place"]
+    )
+    changes += ["a lower --kv-ratio"] * (options.cache_removed > 0 and not stock) + ["more --effort"] * (
+        options.effort != "max"
+    )
     return f"{problem}. Try {', or '.join(changes)}"

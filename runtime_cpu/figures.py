@@ -5,6 +5,9 @@ from typing import Any
 
 from quant.formats import FLOAT16
 from runtime_cpu.description import Bundle, Decoder, Linear
+from runtime_cpu.records import BATCH
+
+_BASE_BYTES = 10**6  # the library, its plans and the logits
 
 
 def cached_numbers(decoder: Decoder) -> int:
@@ -54,6 +57,13 @@ def with_sizes(described: dict[str, Any], file_bytes: int, kv_bytes_per_token: i
     }
 
 
+def _working_bytes(decoder: Decoder) -> int:
+    """The buffers of a full batch of prefill: the residual, the widest projection, latents, and attention's three."""
+    config, queries = decoder.config, decoder.config.heads * decoder.config.head_dim
+    widest = sum(config.shapes(config.full_cache)[name][0] for name in config.readers["mlp"])
+    return _BASE_BYTES + 4 * BATCH * (2 * config.hidden + widest + config.intermediate // 4 + 3 * queries)
+
+
 def gguf_figures(bundle: Bundle, file_bytes: int) -> dict[str, Any]:
     exact = all(matrix.format is FLOAT16 for block in bundle.decoder.blocks for matrix in block.matrices())
     return with_sizes(
@@ -61,5 +71,6 @@ def gguf_figures(bundle: Bundle, file_bytes: int) -> dict[str, Any]:
         file_bytes,
         cached_numbers(bundle.decoder) * (4 if exact else 2),
         weights_ram_bytes=file_bytes,
-        runtime="runtime_cpu (svdllm run, or runtime_cpu.load in Python); llama.cpp and Ollama cannot open it",
+        working_ram_bytes=_working_bytes(bundle.decoder),
+        runtime="runtime_cpu (svdllm run, runtime_cpu.load in Python, or the C library); llama.cpp and Ollama cannot open it",
     )

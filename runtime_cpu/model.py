@@ -39,12 +39,13 @@ class Model:
     def decode(self, ids: Iterable[int]) -> str:
         return self.vocabulary.decode(self._in_range(ids))
 
-    def logits(self, ids: Iterable[int], last: int | None = None) -> NDArray[np.float32]:
-        """[len(ids), vocab] from an empty cache, or only the `last` rows of that."""
+    def logits(self, ids: Iterable[int], last: int | None = None, reuse: bool = False) -> NDArray[np.float32]:
+        """[len(ids), vocab], or only the `last` rows of that. From an empty cache, unless told to `reuse` it."""
         prompt = self._prompt(ids)
         require(last is None or 0 < last <= len(prompt), f"cannot keep the last {last} of {len(prompt)} positions")
         with self._lock:
-            return self._feed(prompt, 0, last or len(prompt))
+            keep = last or len(prompt)
+            return self._feed(prompt, self._matching(prompt[:-keep]) if reuse else 0, keep)
 
     def generate(
         self,
@@ -84,16 +85,17 @@ class Model:
     def _generate(self, history: list[int], count: int, sampler: Sampler, stops: set[int]) -> Iterator[int]:
         for _ in range(count):
             with self._lock:
-                reused = len(history) - 1
-                if self._owner is not history:
-                    pairs = enumerate(zip(self._cached, history[:-1], strict=False))
-                    reused = next((at for at, (old, new) in pairs if old != new), min(len(self._cached), reused))
+                reused = len(history) - 1 if self._owner is history else self._matching(history[:-1])
                 logits = self._feed(history, reused, 1)
             token = sampler(logits[0])
             if token in stops:
                 return
             history.append(token)
             yield token
+
+    def _matching(self, ids: list[int]) -> int:
+        pairs = enumerate(zip(self._cached, ids, strict=False))
+        return next((at for at, (old, new) in pairs if old != new), min(len(self._cached), len(ids)))
 
     def _feed(self, history: list[int], position: int, keep: int) -> NDArray[np.float32]:
         self._owner = None

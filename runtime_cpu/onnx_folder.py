@@ -32,21 +32,24 @@ def figures(manifest: dict[str, Any], file_bytes: int) -> dict[str, Any]:
     )
 
 
+def read_vocabulary(folder: Path, manifest: dict[str, Any]) -> Vocabulary:
+    template = folder / TEMPLATE_FILE
+    return Vocabulary(
+        (folder / TOKENIZER_FILE).read_text(encoding="utf-8"),
+        tuple(manifest["stop_ids"]),
+        template.read_text(encoding="utf-8") if template.exists() else None,
+        dict(manifest["special_tokens"]),
+    )
+
+
 def read_folder(folder: Path) -> tuple[dict[str, Any], Vocabulary]:
     """The folder's figures and its vocabulary."""
     require((folder / MANIFEST_FILE).is_file(), f"{folder} has no {MANIFEST_FILE}, so svdllm-export did not write it")
     try:
-        manifest, template = json.loads((folder / MANIFEST_FILE).read_bytes()), folder / TEMPLATE_FILE
+        manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
         version = manifest["format_version"]
         require(version == FORMAT_VERSION, f"its format version is {version}; this release reads {FORMAT_VERSION}")
-        vocabulary = Vocabulary(
-            (folder / TOKENIZER_FILE).read_text(encoding="utf-8"),
-            tuple(manifest["stop_ids"]),
-            template.read_text(encoding="utf-8") if template.exists() else None,
-            dict(manifest["special_tokens"]),
-        )
-        return figures(
-            manifest, sum(file.stat().st_size for file in folder.iterdir() if file.name in FILES)
-        ), vocabulary
+        size = sum(file.stat().st_size for file in folder.iterdir() if file.name in FILES)
+        return figures(manifest, size), read_vocabulary(folder, manifest)
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise InputError(f"cannot open {folder}: {error}") from error

@@ -77,7 +77,7 @@ ENGINE = _record(
     "vocab max_positions kv_bytes_per_token team logits pending "
     "hidden intermediate heads kv_heads head_dim blocks activation centred learned_positions head_norms post_norms "
     "windows cache_heads frequencies long_frequencies local_frequencies long_threshold "
-    "arena arena_left rotations quantized work_bytes private_bytes single batch history stop wanted out long",
+    "arena arena_left rotations quantized work_bytes private_bytes single batch history stop wanted out is_long",
     "norm_epsilon attention_scale amplitude head_norm_epsilon",
 )
 PLAN = _record(

@@ -3,6 +3,7 @@
 import resource
 import sys
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from quant.matrix import Matrix
 from runtime_cpu.description import Decoder
 from runtime_cpu.errors import require
 from runtime_cpu.model import Model
@@ -19,7 +21,9 @@ from runtime_cpu.team import address
 
 _BANDWIDTH_BYTES = 1 << 29
 _CHECKED_TOKENS = 8
-_TOLERANCE = 0.2  # our kernels agree exactly, ONNX Runtime's to about 0.04, and gibberish scores above 1
+Feed = tuple[int, int]
+"""The start and stop of the positions that are fed at once."""
+TOLERANCE = 0.2  # our kernels agree exactly, ONNX Runtime's to about 0.04, and gibberish scores above 1
 
 
 @dataclass(frozen=True)
@@ -46,11 +50,36 @@ def logit_error(logits: np.ndarray, reference: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(logits - reference))) / reference.std())
 
 
+def random_ids(vocab: int, count: int) -> list[int]:
+    return np.random.default_rng(0).integers(vocab, size=count).tolist()
+
+
+def timed_feeds(workload: Workload) -> list[Feed]:
+    """The filling of the cache, then the prefills and the rounds of decoding, each with one more to warm up."""
+    depth, rounds = workload.depth, workload.repeats + 1
+    decoding = [(at, at + 1) for at in range(depth, depth + workload.generate)]
+    return [(0, depth)] * (depth > 0) + [(depth, depth + workload.prompt)] * rounds + decoding * rounds
+
+
+def latency_figures(workload: Workload, seconds: Sequence[float]) -> dict[str, Any]:
+    """Medians over the repeats, from the time of each of `timed_feeds`."""
+    prefills, rounds = np.split(np.array(seconds[workload.depth > 0 :]), [workload.repeats + 1])
+    first_token, rounds = median(prefills[1:].tolist()), rounds.reshape(-1, workload.generate)[1:]
+    return {
+        "depth": workload.depth,
+        "first_token_seconds": first_token,
+        "prefill_tokens_per_second": workload.prompt / first_token,
+        "decode_tokens_per_second": workload.generate / median(rounds.sum(1).tolist()),
+        "token_seconds_median": float(np.median(rounds)),
+        "token_seconds_p95": float(np.percentile(rounds, 95)),
+    }
+
+
 def measure_latency(model: Model, workload: Workload) -> dict[str, Any]:
-    """Medians over the repeats, after one round of warming up. The tokens are random, and none is sampled."""
-    engine, depth = model.engine, workload.depth
+    """The tokens are random, and none is sampled."""
+    engine = model.engine
     require(workload.context <= engine.context, f"this needs {workload.context} tokens of context, of {engine.context}")
-    ids = np.random.default_rng(0).integers(engine.vocab, size=workload.context).tolist()
+    ids = random_ids(engine.vocab, workload.context)
 
     def timed(start: int, stop: int) -> float:
         began = time.perf_counter()
@@ -61,23 +90,13 @@ def measure_latency(model: Model, workload: Workload) -> dict[str, Any]:
         checked = ids[:_CHECKED_TOKENS]
         together = engine.feed(checked, 0, len(checked))
         one_by_one = np.concatenate([engine.feed([token], at, 1) for at, token in enumerate(checked)])
-        if depth:
-            timed(0, depth)
-        prefills = [timed(depth, depth + workload.prompt) for _ in range(workload.repeats + 1)][1:]
-        rounds = [
-            [timed(at, at + 1) for at in range(depth, depth + workload.generate)] for _ in range(len(prefills) + 1)
-        ]
+        figures = latency_figures(workload, [timed(*feed) for feed in timed_feeds(workload)])
     return {
         "engine": engine.name,
         "threads": engine.threads,
-        "depth": depth,
-        "first_token_seconds": median(prefills),
-        "prefill_tokens_per_second": workload.prompt / median(prefills),
-        "decode_tokens_per_second": workload.generate / median(map(sum, rounds[1:])),
-        "token_seconds_median": float(np.median(rounds[1:])),
-        "token_seconds_p95": float(np.percentile(rounds[1:], 95)),
+        **figures,
         "kv_bytes_per_token": engine.kv_bytes_per_token,
-        "verified": logit_error(one_by_one, together) <= _TOLERANCE,
+        "verified": logit_error(one_by_one, together) <= TOLERANCE,
     }
 
 
@@ -87,11 +106,11 @@ def peak_rss_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def weight_bytes_per_token(decoder: Decoder) -> int:
-    """The codes that every decoded token reads."""
+def matrices_per_token(decoder: Decoder) -> list[Matrix]:
+    """Those that every decoded token reads."""
     matrices = [matrix for block in decoder.blocks for matrix in block.matrices()]
     matrices += [block.latent.expansion for block in decoder.blocks if block.latent]
-    return sum(matrix.codes.size for matrix in (*matrices, *(decoder.head or decoder.embedding)))
+    return [*matrices, *(decoder.head or decoder.embedding)]
 
 
 def memory_bandwidth(threads: int) -> float:

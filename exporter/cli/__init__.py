@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import typer
 
 from exporter import GateError
-from exporter.cli import bench, evaluate, export, inspect, run
+from exporter.cli import bench, evaluate, export, inspect, run, sdk
 from runtime_cpu.errors import InputError
 
 
@@ -42,5 +42,8 @@ def svdllm() -> None:
         "eval": evaluate.command,
         "bench": bench.command,
         "inspect": inspect.command,
+        "sdk": sdk.command,
     }
-    _main(commands, help="Run, score, time and inspect the models that svdllm-export writes.", no_args_is_help=True)
+    _main(
+        commands, help="Run, score, time, inspect and ship the models that svdllm-export writes.", no_args_is_help=True
+    )

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from exporter import GateError, export
-from exporter.cli.shared import Bits, Json, KvRatio, Ratio, Rows, megabytes, model_rows, show, speed_row
+from exporter.cli.shared import Bits, Json, KvRatio, Overwrite, Ratio, Rows, megabytes, model_rows, show, speed_row
 from exporter.options import DEFAULT_MODEL
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -21,9 +21,10 @@ def command(
     context: Context,
     model: Annotated[str, Argument(help="A hub id, or the folder of a model or a PEFT adapter.")] = DEFAULT_MODEL,
     revision: Annotated[str | None, Option(help="A branch, tag or commit of a hub model.")] = None,
-    target: Annotated[list[str] | None, Option(help="gguf (the default) or onnx. May repeat.")] = None,
+    target: Annotated[list[str] | None, Option(help="gguf (the default), onnx, llama.cpp or hf. May repeat.")] = None,
     output: Annotated[
-        Path | None, Option("--output", "-o", help="A file for gguf; a folder for onnx or several targets.")
+        Path | None,
+        Option("--output", "-o", help="A file for gguf and llama.cpp; a folder for the others, or several."),
     ] = None,
     bits: Bits = None,
     ratio: Ratio = None,
@@ -50,7 +51,7 @@ def command(
     memory: Annotated[str | None, Option(help="Spill and stream so as to stay near this much, as in 6GB.")] = None,
     report: Annotated[Path | None, Option(help="Also write an HTML page that compares it with the original.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Predict the sizes without compressing.")] = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing output.")] = False,
+    overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
     """Factor and quantize a language model. With none of --bits, --ratio and --size, it gets 4 bits per weight."""
@@ -85,14 +86,19 @@ def _rows(summary: dict[str, Any]) -> Rows:
                 f"KL divergence {figures['kl_divergence']:.3f}, top-1 agreement {figures['top1_agreement']:.1%}, "
                 f"perplexity {figures['perplexity']:.2f} (original {figures['original_perplexity']:.2f})",
             )
-            yield speed_row(figures)
-            yield "Peak RAM", f"{megabytes(figures['peak_rss_bytes'])} measured for that run, with Python"
-            yield "Prompt", figures["sample_prompt"]
-            yield "Reply", figures["sample_reply"]
+            if "peak_rss_bytes" in figures:
+                yield speed_row(figures)
+                yield "Peak RAM", f"{megabytes(figures['peak_rss_bytes'])} measured for that run, with Python"
+                yield "Prompt", figures["sample_prompt"]
+                yield "Reply", figures["sample_reply"]
+            else:
+                yield "Note", "scored in PyTorch; install the llama.cpp extra to score and time the file itself"
         yield "", ""
     if summary.get("dry_run"):
         yield "Note", "each layer's rank and format are settled only by calibration"
     if summary.get("advice"):
         yield "Advice", summary["advice"]
+    if summary.get("report"):
+        yield "Report", summary["report"]
     if summary.get("passed"):
         yield "Next", f"svdllm run {shlex.quote(summary['path'])}"

@@ -8,9 +8,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-File = Annotated[Path, Argument(help="An exported GGUF file or ONNX folder.", show_default=False)]
+File = Annotated[Path, Argument(help="An exported file or folder.", show_default=False)]
 Threads = Annotated[int | None, Option(help="Default: the fast cores. Never more than there are processors.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace an existing output.")]
 Bits = Annotated[
     int | None, Option(help="Bits per stored weight: 2 (QuIP#'s E8P), 3, 4, 8 or 16. 4 with --ratio alone.")
 ]
@@ -62,7 +63,11 @@ def model_rows(figures: dict[str, Any]) -> Rows:
     formats = ", ".join(f"{count} {name}" for name, count in figures["formats"].items())
     yield "Formats", f"{formats}; embedding {' + '.join(figures['embedding_formats'])}"
     yield "Cache", f"{cache:,} bytes per token; {figures['cache_removed']:.0%} of its width removed"
-    yield "RAM", f"{megabytes(figures['weights_ram_bytes'])} of weights, and {megabytes(1000 * cache)} per 1,000 tokens"
+    working = f"{megabytes(figures['working_ram_bytes'])} to work in, " if "working_ram_bytes" in figures else ""
+    yield (
+        "RAM",
+        f"{megabytes(figures['weights_ram_bytes'])} of weights, {working}and {megabytes(1000 * cache)} per 1,000 tokens",
+    )
     yield "Opens in", figures["runtime"]
 
 

@@ -3,13 +3,21 @@
 With E = W - Ŵ it lowers tr(E H Eᵀ), or tr(G E H Eᵀ) when the outputs are weighted too.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from quant.formats import FLOAT16, TILE_ROWS, Format
-from quant.matrix import Matrix
+from quant.formats import FLOAT16, TILE_ROWS
+from quant.ggml import BlockFormat
+from quant.ggml_packing import PACKINGS
+from quant.matrix import AnyFormat, Matrix
+from quant.solvers.blockwise import BlockRounder
 from quant.solvers.nearest import nearest
 from quant.solvers.products import times
+
+Rounding = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From groups of values, their rows and their places along the row, to the values that are stored."""
 
 GROUP = 8
 DAMPING = 0.01
@@ -23,18 +31,19 @@ def damp(hessian: Tensor, share: float = DAMPING) -> Tensor:
     return result
 
 
-def feedback(hessian: Tensor, block: int) -> tuple[Tensor, float]:
-    """The U of H = (I + U) D (I + U)ᵀ, strictly upper in blocks, and the variance that it adds per unit of error."""
+def feedback(hessian: Tensor, block: int) -> tuple[Tensor, float, Tensor]:
+    """For H = (I + U) D (I + U)ᵀ: U, strictly upper in blocks, the variance that it adds per unit of error, and the
+    diagonal of D."""
     size = len(hessian)
     upper = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1).view(size, -1, block).transpose(0, 1)
     diagonal = upper.reshape(-1, size // block, block, block).diagonal().permute(2, 0, 1)
     unit = torch.linalg.solve_triangular(diagonal, upper, upper=True, left=False).transpose(0, 1).reshape(size, size)
     unit.diagonal().zero_()
-    return unit.float(), unit.square().sum().item() / size
+    return unit.float(), unit.square().sum().item() / size, diagonal.square().sum(2).flatten().float()
 
 
 def quantize(
-    weights: Tensor, number_format: Format, inputs: Tensor, outputs: Tensor | None = None, damping: float = DAMPING
+    weights: Tensor, number_format: AnyFormat, inputs: Tensor, outputs: Tensor | None = None, damping: float = DAMPING
 ) -> Matrix:
     """Round weights [m, n] against the damped Hessian of their inputs [n, n].
 
@@ -43,60 +52,71 @@ def quantize(
     weights = weights.float()
     if number_format is FLOAT16:
         return Matrix.from_floats(weights.cpu().numpy())
-    spread = weights.square().mean(1).sqrt()
-    if number_format.bits > 4:  # fine grids lose more to one clipped weight than to a wider step
+    spread, width = weights.square().mean(1).sqrt(), GROUP
+    if isinstance(number_format, BlockFormat):
+        width = PACKINGS[number_format.name].run
+    elif number_format.bits > 4:  # fine grids lose more to one clipped weight than to a wider step
         spread = torch.maximum(spread, weights.abs().amax(1) / (number_format.step * number_format.zero * 1.25))
-    across, gain = feedback(inputs, GROUP)
+    (across, gain, importance), order, down = feedback(inputs, width), torch.arange(len(weights)), None
     if outputs is not None:
         outputs = damp(outputs * spread * spread[:, None], damping)
         order = outputs.diagonal().argsort(descending=True, stable=True)  # later rows make up for earlier ones
-        down, down_gain = feedback(outputs[order][:, order], TILE_ROWS)
+        outputs = outputs[order][:, order]
+        down, down_gain, _ = feedback(outputs, TILE_ROWS)
         gain = (1 + gain) * (1 + down_gain) - 1
+        del outputs
+
+    def sweep(scales: Tensor, rounding: Rounding) -> Tensor:
+        targets = (weights / scales.clamp(min=1e-30)[:, None])[order]
+        if down is None:
+            return _sweep_columns(targets, rounding, width, across)
+        return _sweep_diagonals(targets, rounding, width, across, down)[order.argsort()]
+
+    if isinstance(number_format, BlockFormat):
+        rounder, sizes = BlockRounder(weights, number_format, importance), spread.clamp(min=1e-30)[order, None]
+        sweep(spread, lambda values, rows, runs: rounder(values * sizes[rows], order[rows], runs) / sizes[rows])
+        return rounder.matrix()
     # Fed-back error widens the distribution that the grid must cover.
     widening = (1 - min(gain * number_format.error, 0.4)) ** -0.5
     scales = (spread * number_format.step * widening).bfloat16().float()
-    targets = weights / scales.clamp(min=1e-30)[:, None]
-    if outputs is None:
-        values = _sweep_columns(targets, number_format, across)
-    else:
-        values = _sweep_diagonals(targets[order], number_format, across, down)[order.argsort()]
+    values = sweep(scales, lambda values, _rows, _groups: nearest(values, number_format))
     return Matrix.pack(number_format, values.cpu().numpy(), scales.cpu().numpy())
 
 
-def _sweep_columns(targets: Tensor, number_format: Format, across: Tensor) -> Tensor:
-    targets = targets.T.contiguous()
+def _sweep_columns(targets: Tensor, rounding: Rounding, width: int, across: Tensor) -> Tensor:
+    targets, rows = targets.T.contiguous(), torch.arange(len(targets))
     values, errors = torch.empty_like(targets), torch.empty_like(targets)
     for first in range(0, len(targets), _STRIP):
         strip = slice(first, first + _STRIP)
         fed = targets[strip] + times(across[:first, strip].T, errors[:first])
-        for start in range(first, first + len(fed), GROUP):
-            group = slice(start, start + GROUP)
-            wanted = fed[start - first :][:GROUP] + across[first:start, group].T @ errors[first:start]
-            values[group] = nearest(wanted.T, number_format).T
+        for start in range(first, first + len(fed), width):
+            group = slice(start, start + width)
+            wanted = fed[start - first :][:width] + across[first:start, group].T @ errors[first:start]
+            values[group] = rounding(wanted.T, rows, torch.tensor(start // width)).T
             errors[group] = targets[group] - values[group]
     return values.T
 
 
-def _sweep_diagonals(targets: Tensor, number_format: Format, across: Tensor, down: Tensor) -> Tensor:
+def _sweep_diagonals(targets: Tensor, rounding: Rounding, width: int, across: Tensor, down: Tensor) -> Tensor:
     """A block needs the errors above it and to its left, so the blocks of one antidiagonal are rounded together."""
     rows, columns = targets.shape
-    tiles, groups = rows // TILE_ROWS, columns // GROUP
-    blocks = targets.reshape(tiles, TILE_ROWS, groups, GROUP)
+    tiles, groups = rows // TILE_ROWS, columns // width
+    blocks, row_numbers = targets.reshape(tiles, TILE_ROWS, groups, width), torch.arange(rows).view(tiles, -1)
     values, errors = torch.empty_like(blocks), torch.zeros_like(blocks)
     # Indexed by group from the last one, so that an antidiagonal is a slice of each of these.
-    across = across.T.reshape(groups, GROUP, columns).flip(0)
-    carried = targets.new_zeros(groups, GROUP, tiles, TILE_ROWS)  # E (I + U), transposed
+    across = across.T.reshape(groups, width, columns).flip(0)
+    carried = targets.new_zeros(groups, width, tiles, TILE_ROWS)  # E (I + U), transposed
     down = down.T.reshape(tiles, TILE_ROWS, rows)
     for diagonal in range(tiles + groups - 1):
         first, last = max(0, diagonal - groups + 1), min(tiles, diagonal + 1)
-        tile = torch.arange(first, last, device=targets.device)
+        tile = torch.arange(first, last)
         group = diagonal - tile
         reverse = slice(groups - 1 - diagonal + first, groups - 1 - diagonal + last)
-        left, above = (diagonal - first) * GROUP, (last - 1) * TILE_ROWS
+        left, above = (diagonal - first) * width, (last - 1) * TILE_ROWS
         from_left = errors[first:last].flatten(2)[..., :left] @ across[reverse, :, :left].mT
         from_above = down[first:last, :, :above] @ carried[reverse].flatten(2)[..., :above].mT
         block = blocks[tile, :, group]
-        rounded = nearest(block + from_left + from_above, number_format)
+        rounded = rounding(block + from_left + from_above, row_numbers[first:last], group[:, None])
         values[tile, :, group] = rounded
         errors[tile, :, group] = block - rounded
         carried[groups - 1 - group, :, tile] = (block - rounded + from_left).mT

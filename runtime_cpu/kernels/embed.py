@@ -73,6 +73,6 @@ def embed(spec: Record, token: int, position: int, scratch: int) -> None:
             store(out + i, multiply_add(load(work + i), scale, load(out + i)))
     engine = record(spec.engine, ENGINE)
     turns, pairs = pointer(spec.turns, np.float32) + token * 2 * engine.head_dim, engine.head_dim >> 1
-    _turns(turns, engine.long_frequencies if engine.long else engine.frequencies, pairs, position, engine.amplitude)
+    _turns(turns, engine.long_frequencies if engine.is_long else engine.frequencies, pairs, position, engine.amplitude)
     if engine.local_frequencies:
         _turns(turns + engine.head_dim, engine.local_frequencies, pairs, position, 1.0)

@@ -46,8 +46,8 @@ def begin(address: int, ids: int, count: int, position: int, keep: int, out: int
     copy(engine.history + 4 * position, ids, 4 * count)
     engine.stop, engine.wanted, engine.out, engine.pending = position + count, position + count - keep, out, count
     long = 0 < engine.long_threshold < engine.stop
-    if long != engine.long:  # the cached keys were turned at the other frequencies
-        engine.long, engine.pending = long, engine.stop
+    if long != engine.is_long:  # the cached keys were turned at the other frequencies
+        engine.is_long, engine.pending = long, engine.stop
 
 
 @routine

@@ -1,0 +1,98 @@
+"""Read a folder of `--target hf`, as we wrote it or as transformers saved it again. docs/format.md has the names."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from quant.matrix import Matrix
+from runtime_cpu.description import Block, Bundle, Config, Decoder, Inlet, Latent, Linear
+from runtime_cpu.errors import InputError, require
+from runtime_cpu.figures import cached_numbers, describe, with_sizes
+from runtime_cpu.onnx_folder import read_vocabulary
+from runtime_cpu.validation import validate
+
+MODEL_TYPE, FORMAT_VERSION = "svdllm", 1
+CONFIG_FILE, INDEX_FILE = "config.json", "model.safetensors.index.json"
+
+
+def is_hf_folder(path: Path) -> bool:
+    with suppress(OSError, ValueError, AttributeError):
+        return json.loads((path / CONFIG_FILE).read_bytes()).get("model_type") == MODEL_TYPE
+    return False
+
+
+def decoder_config(stored: dict[str, Any]) -> Config:
+    return Config(**{key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()})
+
+
+def hf_figures(bundle: Bundle, file_bytes: int) -> dict[str, Any]:
+    runtime = "transformers, after `import exporter`; svdllm-export takes it as MODEL"
+    cache = 4 * cached_numbers(bundle.decoder)
+    return with_sizes(describe(bundle), file_bytes, cache, weights_ram_bytes=file_bytes, runtime=runtime)
+
+
+class _Tensors(Sequence[Block]):
+    def __init__(self, folder: Path, stored: dict[str, Any]) -> None:
+        self.config, self._stored, self.files = decoder_config(stored["decoder"]), stored, dict[str, Path]()
+        for path in sorted(folder.glob("model*.safetensors")):
+            with safe_open(path, "np") as file:
+                self.files |= dict.fromkeys(file.keys(), path)
+
+    def read(self, name: str, dtype: type) -> NDArray:
+        require(name in self.files, f"it has no tensor {name}")
+        with safe_open(self.files[name], "np") as file:
+            values = file.get_tensor(name).astype(dtype)
+        require(np.isfinite(values).all(), f"{name} holds values that are not finite")
+        return values
+
+    def optional(self, name: str, dtype: type) -> NDArray | None:
+        return self.read(name, dtype) if name in self.files else None
+
+    def matrix(self, name: str) -> Matrix:
+        return Matrix.from_floats(self.read(name, np.float32))
+
+    def __len__(self) -> int:
+        return len(self._stored["ranks"])
+
+    def __getitem__(self, index: Any) -> Any:
+        prefix, config, linears, latent = f"layers.{range(len(self))[index]}.", self.config, {}, None
+        for name, rank in self._stored["ranks"][index].items():
+            factors = [f"{prefix}{name}.{place}" for place in range(2 if rank else 1)]
+            matrices = tuple(self.matrix(f"{factor}.weight") for factor in factors)
+            linears[name] = Linear((matrices,), self.optional(f"{factors[-1]}.bias", np.float16))
+        if cache := self._stored["cache"]:
+            pairs, mix = self.read(f"{prefix}pairs", np.int32), self.read(f"{prefix}mix", np.float32)
+            blend = self.optional(f"{prefix}blend", np.float32)
+            latent = Latent(cache[0], pairs, mix, self.matrix(f"{prefix}expansion"), blend)
+        inlets = {key: Inlet(self.read(f"{prefix}gains.{key}", np.float16)) for key in config.readers}
+        norms = {key: self.read(f"{prefix}norms.{key}", np.float16) for key in config.output_norms}
+        return Block(inlets, linears, latent, norms)
+
+
+def read_hf_folder(folder: Path) -> Bundle:
+    try:
+        stored = json.loads((folder / CONFIG_FILE).read_bytes())
+        version = stored["format_version"]
+        require(version == FORMAT_VERSION, f"its format version is {version}; this release reads {FORMAT_VERSION}")
+        tensors = _Tensors(folder, stored)
+        decoder = Decoder(
+            tensors.config,
+            (tensors.matrix("embed_tokens.weight"),),
+            Inlet(tensors.read("outlet", np.float16)),
+            tensors,
+            Inlet(tensors.read("final", np.float16)),
+            None if stored["tie_word_embeddings"] else (tensors.matrix("lm_head.weight"),),
+            tensors.optional("lm_head.bias", np.float16),
+            tensors.matrix("positions.weight") if tensors.config.learned_positions else None,
+        )
+        validate(decoder)
+        about = stored["about"]
+        return Bundle(about["name"], decoder, read_vocabulary(folder, about), about["parameters"], about["settings"])
+    except (OSError, ValueError, LookupError, TypeError, RecursionError, SafetensorError) as error:
+        raise InputError(f"cannot open {folder}: {error}") from error

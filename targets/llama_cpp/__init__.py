@@ -1,0 +1,1 @@
+"""A standard GGUF file, which stock llama.cpp runs."""
