@@ -7,37 +7,54 @@ The data folder holds calibration.txt, wikitext2-test.txt and c4-test.txt. Known
 
 import argparse
 import json
-import sys
 import tempfile
+from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 
-from alternate import json_of
 from filelock import FileLock
 
-from exporter.options import CHOICES, DEFAULT_MODEL
+import runtime_cpu
+from exporter import memory
+from exporter.calibration import read_corpus
+from exporter.compression import Compression
+from exporter.devices import choose_device, working_on
+from exporter.options import CHOICES, DEFAULT_MODEL, Options
+from exporter.pipeline import planners_for
+from exporter.quality import perplexity, text_windows
+from exporter.reading import read_text
+from exporter.source import open_source
+from exporter.workspace import Workspace
+from runtime_cpu.loading import inspect
+from targets import gguf
 
 RECOVERED = ("auto", "svd-llm", "dipsvd")
 CELLS = [(method, ratio, "none") for ratio in (0.2, 0.4, 0.6, 0.8) for method in CHOICES["method"]]
 CELLS += [(method, ratio, "standard") for ratio in (0.2, 0.4) for method in RECOVERED]
 
 
-def measure(args: argparse.Namespace, method: str, ratio: float, effort: str) -> dict:
-    programs, figures = Path(sys.executable).parent, {}
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.gguf")
-        options = ["--method", method, "--ratio", ratio, "--effort", effort, "--bits", 16, "--kv-ratio", 0]
-        options += ["--calibration", args.data / "calibration.txt", "--max-kl", "inf", "-o", path, "--json"]
-        figures["removed"] = round(json_of(programs / "svdllm-export", args.model, *options)["parameters_removed"], 4)
-        for name, windows in zip(("wikitext2", "c4"), args.windows, strict=True):
-            options = ["--text", args.data / f"{name}-test.txt", "--context", args.context, "--windows", windows]
-            figures[name] = json_of(programs / "svdllm", "eval", path, *options, "--json")["perplexity"]
-    return figures
+def measure(args: argparse.Namespace, effort: str, cells: list[tuple], work: Workspace) -> Iterator[tuple[str, dict]]:
+    """The files are those of svdllm-export, but calibration is shared between them and no gate applies."""
+    source = open_source(args.model)
+    text = read_corpus(args.data / "calibration.txt", source.vocabulary, source.shape.config, 0).training
+    shared = {"bits": 16, "kv_ratio": 0, "effort": effort}
+    compression = Compression(source.read(), *planners_for(source, Options(**shared)), text, text, work)
+    for method, ratio, _ in cells:
+        (planner,), path = planners_for(source, Options(method=method, ratio=ratio, **shared)), work.folder / "model"
+        gguf.write(planner.bundle(compression.run(planner, "cell")), path)
+        model, figures = runtime_cpu.load(path, context=args.context), {"removed": inspect(path)["parameters_removed"]}
+        for name, count in zip(("wikitext2", "c4"), args.windows, strict=True):
+            windows = text_windows(model, read_text(args.data / f"{name}-test.txt"), args.context, count)
+            figures[name] = perplexity(model, windows)
+        path.unlink()
+        (work / "cell").discard()
+        yield f"{method} {ratio} {effort}", {key: round(value, 4) for key, value in figures.items()}
 
 
 def table(results: dict) -> str:
     def cell(key: str) -> str:
         scores = [results[key][name] for name in ("wikitext2", "c4")] if key in results else []
-        return " / ".join("∞" if score is None else f"{score:,.{int(score < 1000)}f}" for score in scores)
+        return " / ".join(f"{score:,.{int(score < 1000)}f}" for score in scores)
 
     columns = list(dict.fromkeys((ratio, effort) for _, ratio, effort in CELLS))
     rows = [["method", *(f"{ratio:.0%}{', recovered' * (effort != 'none')}" for ratio, effort in columns)]]
@@ -59,11 +76,17 @@ def main() -> None:
     def known() -> dict:
         return json.loads(args.results.read_text()) if args.results.exists() else {}
 
-    for cell in CELLS:
-        if cell[2] in args.effort and (key := " ".join(map(str, cell))) not in known():
-            figures = measure(args, *cell)
-            with FileLock(Path(tempfile.gettempdir(), f"{args.results.name}.lock")):
-                args.results.write_text(json.dumps(known() | {key: figures}, indent=1) + "\n")
+    missing = [cell for cell in CELLS if cell[2] in args.effort and " ".join(map(str, cell)) not in known()]
+    device = choose_device("auto")
+    for effort, cells in groupby(missing, lambda cell: cell[2]):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            working_on(device),
+            memory.limited_to(memory.capacity(device), Path(folder)),
+        ):
+            for key, figures in measure(args, effort, list(cells), Workspace(Path(folder))):
+                with FileLock(Path(tempfile.gettempdir(), f"{args.results.name}.lock")):
+                    args.results.write_text(json.dumps(known() | {key: figures}, indent=1) + "\n")
     print(table(known()))
 
 

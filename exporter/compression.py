@@ -44,8 +44,9 @@ class Compression:
     def _teacher(self) -> Teacher:
         return Teacher(self._original, self._training, self._effort.steps, self._options.seed, self._work / "teacher")
 
-    def run(self, planner: Planner) -> Decoder:
-        options, steps, work = planner.options, self._effort.steps, self._work / "-".join(planner.options.targets)
+    def run(self, planner: Planner, name: str) -> Decoder:
+        """The planner's options may differ from the first one's in all but effort and seed."""
+        options, steps, work = planner.options, self._effort.steps, self._work / name
         model, recovering = self._original, steps > 0 and planner.shape.factored is None
         if options.method == "auto":
             layout, found = self._plan(planner), self._found
@@ -75,7 +76,7 @@ class Compression:
 
     def _truncate(self, planner: Planner, work: Workspace) -> tuple[Layout, Decoder]:
         original, options, shape, layout = self._original, planner.options, planner.shape, planner.plan()
-        method, importances = METHODS[options.method], work / "importance"
+        method, importances = METHODS[options.method], self._work / "importance"
         found = None if layout.cache == original.config.full_cache else self._found
         if method.fisher_rows or method.by_importance:
             backward_pass(original, self._windows, importances, options.seed, importance)

@@ -35,7 +35,7 @@ def run(options: Options) -> dict[str, Any]:
     device, source = choose_device(options.device), open_source(options.model, options.revision)
     with working_on(device), cluster.joined(device):
         paths, predicted = output_paths(options, source.name), {}
-        for planner in _planners(source, options):
+        for planner in planners_for(source, options):
             hollow = planner.hollow(planner.plan())
             predicted |= {name: TARGETS[name].predict(hollow) for name in planner.options.targets}
         texts = [
@@ -56,7 +56,7 @@ def run(options: Options) -> dict[str, Any]:
             return _export(source, original, options, texts, paths, work)
 
 
-def _planners(source: Source, options: Options) -> list[Planner]:
+def planners_for(source: Source, options: Options) -> list[Planner]:
     """One for each set of targets that can hold the same weights."""
     for name in ("ratio", "kv_ratio", "keep_whole", "method") if source.shape.factored else ():
         unset = getattr(options, name) == getattr(Options, name)
@@ -107,7 +107,7 @@ def _export(
     paths: dict[str, Path],
     work: Workspace,
 ) -> dict[str, Any]:
-    planners = _planners(source, options)
+    planners = planners_for(source, options)
     unchanged = [planner.unchanged() for planner in planners]
 
     def write() -> dict[str, Tensor]:
@@ -118,7 +118,7 @@ def _export(
     compression = Compression(original, planners[0], calibration.training, (texts[1] or calibration).training, work)
     bundles = {}
     for planner, as_it_is in zip(planners, unchanged, strict=True):
-        decoder = original if as_it_is else compression.run(planner)
+        decoder = original if as_it_is else compression.run(planner, planner.options.targets[0])
         validate(decoder)
         bundles |= dict.fromkeys(planner.options.targets, planner.bundle(decoder))
     advice = compression.advice

@@ -4,7 +4,7 @@ import heapq
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, pairwise
+from itertools import cycle, groupby, pairwise
 from typing import Any
 
 from exporter.layout import Band, Form, Layout
@@ -200,6 +200,5 @@ def plan_bytes(
         )
         for at in range(linears, len(chosen), len(spans))
     ]
-    return Layout(
-        _into_blocks(chosen[:linears], list(shapes)), cache, tables[0], None if shape.tied else tables[1], stock
-    )
+    forms = [form for form, group in zip(chosen[:linears], cycle(groups), strict=False) for _ in group]
+    return Layout(_into_blocks(forms, list(shapes)), cache, tables[0], None if shape.tied else tables[1], stock)

@@ -72,5 +72,5 @@ def gguf_figures(bundle: Bundle, file_bytes: int) -> dict[str, Any]:
         cached_numbers(bundle.decoder) * (4 if exact else 2),
         weights_ram_bytes=file_bytes,
         working_ram_bytes=_working_bytes(bundle.decoder),
-        runtime="runtime_cpu (svdllm run, runtime_cpu.load in Python, or the C library); llama.cpp and Ollama cannot open it",
+        runtime="runtime_cpu (svdllm run, Python or the C library); llama.cpp and Ollama cannot open it",
     )

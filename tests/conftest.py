@@ -1,11 +1,14 @@
 import os
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_OFFLINE"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 
 import pytest
 from hypothesis import settings
 
 import exporter
+from exporter.options import EFFORTS, Effort
 from tests import tiny
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
@@ -22,7 +25,7 @@ def text_file(tmp_path_factory):
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """A small Llama, trained for a moment so that compressing it has something to lose."""
-    return tiny.save_llama(tmp_path_factory.mktemp("llama") / "tiny", train_steps=150)
+    return tiny.save_model(tmp_path_factory.mktemp("llama") / "tiny", train_steps=150)
 
 
 @pytest.fixture(scope="session")
@@ -50,3 +53,8 @@ def gguf_path(two_bit):
 @pytest.fixture(scope="session")
 def onnx_path(two_bit):
     return two_bit["outputs"][1]["path"]
+
+
+@pytest.fixture
+def brief_training(monkeypatch):
+    monkeypatch.setitem(EFFORTS, "standard", Effort(EFFORTS["none"].fitting_windows, 60, 24))

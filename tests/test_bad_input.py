@@ -45,7 +45,11 @@ def copy(checkpoint, tmp_path):
         ({"size": "1MB", "bits": 2}, "drop --bits"),
         ({"model": "./missing"}, "not a folder"),
         ({"calibration": "missing.txt"}, "cannot read missing.txt"),
-        ({"calibration": "data.parquet"}, "not supported"),
+        ({"calibration": "data.parquet"}, "cannot read data.parquet"),
+        ({"device": "mps"}, "no such device"),
+        ({"revision": "main"}, "is a folder"),
+        ({"search_trials": 3}, "needs --method dipsvd"),
+        ({"memory": "lots"}, "--memory takes bytes"),
     ],
 )
 def test_options(refused, options, message):
@@ -56,6 +60,11 @@ def test_options(refused, options, message):
     ("change", "message"),
     [
         ({"model_type": "mixtral"}, "'mixtral' is not supported"),
+        ({"model_type": "mamba"}, "'mamba' is not supported"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"model_type": "opt", "do_layer_norm_before": False}, "do_layer_norm_before"),
+        ({"model_type": "opt", "word_embed_proj_dim": 64}, "word_embed_proj_dim"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"auto_map": {"AutoModelForCausalLM": "code.Model"}}, "its own code"),
@@ -93,7 +102,7 @@ def test_weights_that_are_not_finite(refused, copy):
         ("a.txt", b" \n\n", "is empty"),
         ("a.txt", b"the fox", "needs at least 128"),
         ("a.txt", tiny.text(99).encode("utf-16"), "not UTF-8"),
-        ("a.jsonl", b'\n{"messages": [{"role": "user"}]}', "line 2: expected"),
+        ("a.jsonl", b'\n{"messages": [{"role": "user"}]}', "record 1: expected"),
     ],
     ids=range(5),
 )
@@ -104,7 +113,7 @@ def test_calibration_files(refused, tmp_path, name, content, message):
 
 def test_windows_line_ends_and_a_byte_order_mark_change_nothing(text_file, tmp_path):
     (tmp_path / "saved.txt").write_text(text_file.read_text("utf-8"), encoding="utf-8-sig", newline="\r\n")
-    clean, saved = (read_corpus(path, VOCABULARY, 128, 0) for path in (text_file, tmp_path / "saved.txt"))
+    clean, saved = (read_corpus(path, VOCABULARY, tiny.CONFIG, 0) for path in (text_file, tmp_path / "saved.txt"))
     assert torch.equal(clean.training, saved.training)
     assert not {tuple(row) for row in clean.held_out.tolist()} & {tuple(row) for row in clean.training.tolist()}
 
@@ -112,7 +121,7 @@ def test_windows_line_ends_and_a_byte_order_mark_change_nothing(text_file, tmp_p
 def test_chats_go_through_the_template(tmp_path):
     chat = {"messages": [{"role": "user", "content": tiny.text(2)}, {"role": "assistant", "content": tiny.text(2)}]}
     (tmp_path / "chat.jsonl").write_text((json.dumps(chat) + "\n") * 30)
-    ids = read_corpus(tmp_path / "chat.jsonl", VOCABULARY, 128, 0).training.flatten().tolist()
+    ids = read_corpus(tmp_path / "chat.jsonl", VOCABULARY, tiny.CONFIG, 0).training.flatten().tolist()
     assert {tiny.SPECIAL.index(token) for token in ("<|user|>", "<|assistant|>", "<|end|>")} <= set(ids)
 
 

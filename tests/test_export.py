@@ -1,6 +1,5 @@
 """Whole exports of small models."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -11,64 +10,11 @@ from safetensors.torch import load_file, save_file
 
 import runtime_cpu
 from exporter import GateError, verification
-from exporter.options import EFFORTS, Effort, Options
+from exporter.options import Options
 from exporter.quality import perplexity, text_windows
 from runtime_cpu.gguf_file import read_gguf
 from runtime_cpu.loading import inspect
-from targets.latency import logit_error
 from tests import tiny
-
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
-ARCHITECTURES = {
-    "grouped, tied": {},
-    "untied, sharded": {"tie_word_embeddings": False, "shard_size": "200KB"},
-    "biases": {"attention_bias": True, "mlp_bias": True},
-    "one KV head": {"num_key_value_heads": 1},
-    "odd widths": {
-        "hidden_size": 60,
-        "intermediate_size": 100,
-        "head_dim": 20,
-        "num_attention_heads": 3,
-        "num_key_value_heads": 3,
-    },
-    "llama3 scaling": {"rope_parameters": {**LLAMA3, "original_max_position_embeddings": 32}},
-    "yarn": {
-        "rope_parameters": {
-            "rope_type": "yarn",
-            "factor": 4.0,
-            "original_max_position_embeddings": 32,
-            "rope_theta": 1e4,
-        }
-    },
-}
-
-
-@pytest.fixture
-def brief_training(monkeypatch):
-    monkeypatch.setitem(EFFORTS, "standard", Effort(EFFORTS["none"].fitting_windows, 60, 24))
-
-
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_export_matches_transformers(export, architecture, tmp_path):
-    model, ids = tiny.save_llama(tmp_path / "model", **ARCHITECTURES[architecture]), tiny.token_ids(100)
-    wanted = tiny.transformers_logits(model, ids)
-    for output in export(model, bits=16, ratio=0, target=["gguf", "onnx"])["outputs"]:
-        assert logit_error(runtime_cpu.load(output["path"]).logits(ids), wanted) < 0.005
-        assert output["tied_embedding"] == (architecture != "untied, sharded")
-    assert logit_error(runtime_cpu.load(export(model, bits=8, ratio=0)["path"]).logits(ids), wanted) < 0.15
-    path = export(model, bits=4, max_kl=np.inf)["path"]
-    assert (
-        logit_error(runtime_cpu.load(path).logits(ids), tiny.pytorch_logits(read_gguf(Path(path)).decoder, ids)) < 0.06
-    )
-
-
-def test_the_old_layout_of_rope_settings_gives_the_same_logits(export, tmp_path):
-    model, ids = tiny.save_llama(tmp_path / "model", **ARCHITECTURES["llama3 scaling"]), tiny.token_ids(100)
-    wanted, config = tiny.transformers_logits(model, ids), json.loads((model / "config.json").read_text())
-    config["rope_scaling"] = config.pop("rope_parameters")
-    config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
-    (model / "config.json").write_text(json.dumps(config))
-    assert logit_error(runtime_cpu.load(export(model, bits=16, ratio=0)["path"]).logits(ids), wanted) < 0.005
 
 
 def test_two_bits_factors_every_layer_and_narrows_the_cache(two_bit, gguf_path):
@@ -95,7 +41,7 @@ def test_our_method_beats_plain_whitening(export):
     "options", [{"bits": 2}, {"bits": 16, "method": "svd-llm"}, {"bits": 2, "method": "svd-llm"}], ids=str
 )
 def test_training_helps(export, brief_training, options, tmp_path):
-    model = tiny.save_llama(tmp_path / "model")
+    model = tiny.save_model(tmp_path / "model")
     before, after = (export(model, effort=effort, **options)["kl_divergence"] for effort in ("none", "standard"))
     assert after < before
 

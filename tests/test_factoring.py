@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from exporter.attention import key_expansion
+from exporter.attention import key_blends
 from exporter.cache_projection import project_cache
 from exporter.drawing import draw
 from exporter.factoring import whitened_svd
-from exporter.layer_fitting import fit_matrices
+from exporter.layer_fitting import fit_segments
 from exporter.layout import Form
 from exporter.moments import gram
 from quant.formats import FLOAT16, FORMATS
@@ -41,7 +41,7 @@ def test_dead_channels_and_too_few_tokens_still_give_useful_factors(name, most):
     torch.manual_seed(0)
     weight, x = torch.randn(96, 128), torch.randn(128, 12)
     x[::3], weight[5] = 0, 0
-    first, second = fit_matrices(weight, Form(FORMATS[name], 64), x @ x.T, torch.eye(96), torch.Generator())
+    ((first, second),) = fit_segments(weight, Form(FORMATS[name], 64), x @ x.T, torch.eye(96), torch.randn(64).sign())
     error = (weight - torch.tensor(second.dense() @ first.dense())) @ x
     assert error.square().sum() < most * (weight @ x).square().sum()
 
@@ -59,7 +59,8 @@ def projected(width):
 
 def test_a_cache_of_full_width_loses_nothing():
     latent, projections = projected(32)
-    assert torch.allclose(key_expansion(latent, CONFIG), projections["k"].up, atol=1e-6)
+    expansion = key_blends(torch.tensor(latent.mix), torch.tensor(latent.pairs), latent.heads, CONFIG).T
+    assert torch.allclose(expansion, projections["k"].up, atol=1e-6)
     for projection in projections.values():
         assert torch.allclose(projection.up @ projection.down, torch.eye(64), atol=1e-3)
 

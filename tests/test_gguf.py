@@ -46,7 +46,7 @@ def test_gguf_dump_reads_it(gguf_path):
     )
     for expected in (
         "general.architecture = 'svdllm'",
-        "svdllm.format_version = 1",
+        "svdllm.format_version = 2",
         "blk.1.down.0.1.e8p",
         "chat_template",
     ):
@@ -71,9 +71,9 @@ def test_a_foreign_file_is_refused_by_name(tmp_path):
 
 def test_a_later_format_version_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(gguf_schema, "FORMAT_VERSION", 2)
+        later.setattr(gguf_schema, "FORMAT_VERSION", 3)
         gguf.write(tiny.random_bundle(), tmp_path / "model")
-    with pytest.raises(InputError, match="format version is 2"):
+    with pytest.raises(InputError, match="format version is 3"):
         runtime_cpu.load(tmp_path / "model")
 
 

@@ -1,10 +1,12 @@
 """Small models and text for tests."""
 
 import random
+import shutil
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -48,13 +50,18 @@ def tokenizer():
     return made
 
 
-def save_llama(folder, train_steps=0, shard_size="1GB", **settings):
-    """A Llama from transformers, with norms and biases that are not trivial."""
+def save_model(folder, kind="llama", train_steps=0, shard_size="1GB", **settings):
+    """A model from transformers, with norms and biases that are not trivial."""
     torch.manual_seed(0)
     shape = {"hidden_size": 96, "intermediate_size": 160, "num_attention_heads": 6, "num_key_value_heads": 2}
     shape |= {"head_dim": 32, "num_hidden_layers": 2, "max_position_embeddings": 128, "tie_word_embeddings": True}
     shape |= {"vocab_size": 345, "initializer_range": 0.1, "bos_token_id": 0, "eos_token_id": 1}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**{**shape, **settings}))
+    shape = {
+        key: value
+        for key, value in (({} if kind == "llama" else {"pad_token_id": 1}) | shape | settings).items()
+        if value is not ...
+    }
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **shape))
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.data += 0.2 * torch.randn_like(parameter)
@@ -130,6 +137,11 @@ def pytorch_logits(decoder, ids):
     """The same weights in float32 PyTorch, which rebuilds whole keys and values."""
     ends = EndsNet(decoder, torch.float32)
     return ends.logits(final_features(ends, torch.tensor([ids]))[0]).numpy()
+
+
+def program(name):
+    """Its path, or skip the test."""
+    return shutil.which(name) or shutil.which(name, path="/usr/sbin") or pytest.skip(f"{name} is not installed")
 
 
 def token_ids(count, seed=0):

@@ -63,10 +63,11 @@ def model_rows(figures: dict[str, Any]) -> Rows:
     formats = ", ".join(f"{count} {name}" for name, count in figures["formats"].items())
     yield "Formats", f"{formats}; embedding {' + '.join(figures['embedding_formats'])}"
     yield "Cache", f"{cache:,} bytes per token; {figures['cache_removed']:.0%} of its width removed"
+    weights = megabytes(figures["weights_ram_bytes"])
     working = f"{megabytes(figures['working_ram_bytes'])} to work in, " if "working_ram_bytes" in figures else ""
     yield (
         "RAM",
-        f"{megabytes(figures['weights_ram_bytes'])} of weights, {working}and {megabytes(1000 * cache)} per 1,000 tokens",
+        f"{weights} of weights, {working}and {megabytes(1000 * cache)} per 1,000 tokens",
     )
     yield "Opens in", figures["runtime"]
 

@@ -4,6 +4,7 @@ With E = W - Ŵ it lowers tr(E H Eᵀ), or tr(G E H Eᵀ) when the outputs are w
 """
 
 from collections.abc import Callable
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ Rounding = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 GROUP = 8
 DAMPING = 0.01
+_SQUARE = 1024  # rows and columns whose errors fit in the cache
 _STRIP = 128  # columns that take the errors of all earlier strips in one product
 
 
@@ -70,7 +72,7 @@ def quantize(
         targets = (weights / scales.clamp(min=1e-30)[:, None])[order]
         if down is None:
             return _sweep_columns(targets, rounding, width, across)
-        return _sweep_diagonals(targets, rounding, width, across, down)[order.argsort()]
+        return _sweep_squares(targets, rounding, width, across, down)[order.argsort()]
 
     if isinstance(number_format, BlockFormat):
         rounder, sizes = BlockRounder(weights, number_format, importance), spread.clamp(min=1e-30)[order, None]
@@ -97,16 +99,40 @@ def _sweep_columns(targets: Tensor, rounding: Rounding, width: int, across: Tens
     return values.T
 
 
-def _sweep_diagonals(targets: Tensor, rounding: Rounding, width: int, across: Tensor, down: Tensor) -> Tensor:
+def _sweep_squares(targets: Tensor, rounding: Rounding, width: int, across: Tensor, down: Tensor) -> Tensor:
+    """Each square takes the errors above it and to its left in two large products."""
+    errors, carried = torch.empty_like(targets), torch.empty_like(targets)  # E, and E (I + U)
+    values = torch.empty_like(targets)
+    for top, left in product(range(0, len(targets), _SQUARE), range(0, targets.shape[1], _SQUARE)):
+        rows, columns = slice(top, top + _SQUARE), slice(left, left + _SQUARE)
+        own_across, own_down = across[columns, columns], down[rows, rows]
+        from_left = times(errors[rows, :left], across[:left, columns])
+        fed = from_left + times(own_down.T, from_left) + times(down[:top, rows].T, carried[:top, columns])
+        values[rows, columns] = _sweep_diagonals(
+            targets[rows, columns],
+            fed,
+            lambda x, row, group, top=top, left=left: rounding(x, row + top, group + left // width),  # type: ignore[misc]
+            width,
+            own_across,
+            own_down,
+        )
+        errors[rows, columns] = missed = targets[rows, columns] - values[rows, columns]
+        carried[rows, columns] = missed + from_left + times(missed, own_across)
+    return values
+
+
+def _sweep_diagonals(
+    targets: Tensor, fed: Tensor, rounding: Rounding, width: int, across: Tensor, down: Tensor
+) -> Tensor:
     """A block needs the errors above it and to its left, so the blocks of one antidiagonal are rounded together."""
     rows, columns = targets.shape
     tiles, groups = rows // TILE_ROWS, columns // width
-    blocks, row_numbers = targets.reshape(tiles, TILE_ROWS, groups, width), torch.arange(rows).view(tiles, -1)
-    values, errors = torch.empty_like(blocks), torch.zeros_like(blocks)
+    blocks, fed = (part.reshape(tiles, TILE_ROWS, groups, width) for part in (targets, fed))
+    values, errors, row_numbers = torch.empty_like(fed), torch.zeros_like(fed), torch.arange(rows).view(tiles, -1)
     # Indexed by group from the last one, so that an antidiagonal is a slice of each of these.
-    across = across.T.reshape(groups, width, columns).flip(0)
+    across = across.T.reshape(groups, width, columns).flip(0).contiguous()
     carried = targets.new_zeros(groups, width, tiles, TILE_ROWS)  # E (I + U), transposed
-    down = down.T.reshape(tiles, TILE_ROWS, rows)
+    down = down.T.reshape(tiles, TILE_ROWS, rows).contiguous()
     for diagonal in range(tiles + groups - 1):
         first, last = max(0, diagonal - groups + 1), min(tiles, diagonal + 1)
         tile = torch.arange(first, last)
@@ -116,8 +142,10 @@ def _sweep_diagonals(targets: Tensor, rounding: Rounding, width: int, across: Te
         from_left = errors[first:last].flatten(2)[..., :left] @ across[reverse, :, :left].mT
         from_above = down[first:last, :, :above] @ carried[reverse].flatten(2)[..., :above].mT
         block = blocks[tile, :, group]
-        rounded = rounding(block + from_left + from_above, row_numbers[first:last], group[:, None])
+        rounded = rounding(
+            block + fed[tile, :, group] + from_left + from_above, row_numbers[first:last], group[:, None]
+        )
         values[tile, :, group] = rounded
         errors[tile, :, group] = block - rounded
         carried[groups - 1 - group, :, tile] = (block - rounded + from_left).mT
-    return values.view(rows, columns)
+    return values.reshape(rows, columns)

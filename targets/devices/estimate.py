@@ -30,9 +30,9 @@ BOARDS = {
 }
 
 
-def decode_seconds(decoder: Decoder, board: Board) -> float:
+def decode_seconds(decoder: Decoder, board: Board, cycles: dict[str, float]) -> float:
     """Each matrix takes as long as the slower of its arithmetic and its reading. Float16 ones count only the latter."""
-    cycles, total = json.loads(CYCLES_FILE.read_text())[board.core], 0.0
+    total = 0.0
     for matrix in matrices_per_token(decoder):
         steps = matrix.rows // TILE_ROWS * (matrix.columns // STEP_COLUMNS)
         computing = steps * cycles.get(matrix.format.name, 0) / (board.cores * board.hertz)
@@ -41,7 +41,12 @@ def decode_seconds(decoder: Decoder, board: Board) -> float:
 
 
 def estimates(decoder: Decoder) -> list[dict[str, Any]]:
+    cycles = json.loads(CYCLES_FILE.read_text())
     return [
-        {"board": name, "core": board.core, "estimated_decode_tokens_per_second": 1 / decode_seconds(decoder, board)}
+        {
+            "board": name,
+            "core": board.core,
+            "estimated_decode_tokens_per_second": 1 / decode_seconds(decoder, board, cycles[board.core]),
+        }
         for name, board in BOARDS.items()
     ]

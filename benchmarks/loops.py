@@ -1,0 +1,88 @@
+"""Count the instructions of each decode loop in the emitted object code, and its cycles by llvm-mca.
+
+    python benchmarks/loops.py [--write] [--check FILE.gguf]
+
+Needs llvm-objdump and llvm-mca. --write records the cycles that estimates use. --check estimates this machine from a
+file in the same way, and prints that beside a measurement.
+"""
+
+import argparse
+import json
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+from alternate import output_of
+
+import runtime_cpu
+from quant.formats import FLOAT16, FORMATS, STEP_COLUMNS, TILE_ROWS
+from runtime_cpu.gguf_file import read_gguf
+from runtime_cpu.instruction_sets import INSTRUCTION_SETS, instruction_sets
+from runtime_cpu.native import linux_triple, object_code
+from targets.devices.estimate import CYCLES_FILE, Board, decode_seconds
+from targets.latency import Workload, measure_latency, memory_bandwidth
+
+CORES = {"cortex-a53": "neon", "cortex-a72": "neon", "cortex-a76": "dotprod"}
+MULTIPLY = re.compile(r"sdot|smlal|smull|vpdpbusd|vpmaddubsw")
+FEATURES = {"aarch64": ["--mattr=+dotprod,+i8mm,+lse"], "x86_64": []}
+
+
+def tool(name: str) -> str:
+    return next(filter(shutil.which, [name, *(f"{name}-{version}" for version in range(30, 18, -1))]), name)
+
+
+def decode_loops(isa: str) -> dict[str, list[str]]:
+    """By format, the shortest loop that multiplies. One turn of it is a step: 16 rows × 32 columns."""
+    architecture, loops = INSTRUCTION_SETS[isa].architecture, {}
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(object_code(isa, linux_triple(architecture)))
+        listing = output_of(tool("llvm-objdump"), "-d", "--no-show-raw-insn", *FEATURES[architecture], file.name)
+    for name in (name for name, entry in FORMATS.items() if entry is not FLOAT16):
+        body = re.search(rf"^\w+ <\S*decode_{name}\S*>:\n(.*?)(\n\n|\Z)", listing, re.MULTILINE | re.DOTALL)[1]
+        code = [(int(at, 16), text) for at, text in re.findall(r"^ *(\w+):\s+(.*)$", body, re.MULTILINE)]
+        jumps = [(int(found[1], 16), at) for at, text in code if (found := re.search(r"0x(\w+) <", text))]
+        spans = [[text for at, text in code if start <= at <= stop] for start, stop in jumps if start < stop]
+        loop = min((span for span in spans if any(map(MULTIPLY.search, span))), key=len)
+        loops[name] = [re.sub(r"\s+(//|# ).*", "", re.sub(r"0x\w+ <.*>", ".", text)) for text in loop]
+    return loops
+
+
+def cycles(loop: list[str], isa: str, core: str) -> float:
+    command = [tool("llvm-mca"), f"-mtriple={INSTRUCTION_SETS[isa].architecture}", f"-mcpu={core}", "-iterations=100"]
+    report = subprocess.run(command, input="\n".join(loop), stdout=subprocess.PIPE, text=True, check=True).stdout
+    return round(int(re.search(r"Total Cycles:\s+(\d+)", report)[1]) / 100, 1)
+
+
+def check(path: Path, core: str) -> None:
+    isa, model = instruction_sets()[0], runtime_cpu.load(path)
+    threads, table = model.engine.threads, {name: cycles(loop, isa, core) for name, loop in decode_loops(isa).items()}
+    board = Board(core, threads, 1e6 * psutil.cpu_freq().current, memory_bandwidth(threads))
+    estimate = 1 / decode_seconds(read_gguf(path).decoder, board, table)
+    measured = measure_latency(model, Workload())["decode_tokens_per_second"]
+    print(f"{path.name}: estimated {estimate:.0f}, measured {measured:.0f} tokens/s, {board}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--write", action="store_true")
+    parser.add_argument("--check", type=Path, nargs="+", default=[])
+    parser.add_argument("--core", default="native", help="llvm-mca's name for this machine's core")
+    args = parser.parse_args()
+    loops = {isa: decode_loops(isa) for isa in dict.fromkeys(CORES.values())}
+    for isa, own in loops.items():
+        counts = (f"{name} {len(loop) / TILE_ROWS / STEP_COLUMNS:.3f}" for name, loop in own.items())
+        print(f"{isa}, instructions per weight: {', '.join(counts)}")
+    if args.write:
+        table = {
+            core: {name: cycles(loop, isa, core) for name, loop in loops[isa].items()} for core, isa in CORES.items()
+        }
+        CYCLES_FILE.write_text(json.dumps(table, indent=1) + "\n")
+    for path in args.check:
+        check(path, args.core)
+
+
+if __name__ == "__main__":
+    main()
