@@ -48,6 +48,8 @@ class Compression:
         """The planner's options may differ from the first one's in all but effort and seed."""
         options, steps, work = planner.options, self._effort.steps, self._work / name
         model, recovering = self._original, steps > 0 and planner.shape.factored is None
+        if "_teacher" in vars(self):
+            self._teacher.start_over()
         if options.method == "auto":
             layout, found = self._plan(planner), self._found
             if not layout.quantized:

@@ -31,7 +31,7 @@ class SvdllmConfig(PreTrainedConfig):
             stored.get("tie_word_embeddings", False),
             stored.get("use_cache", True),
         )
-        if own := stored.get("decoder"):
+        if own := stored.get("shape"):
             self.vocab_size, self.hidden_size, self.num_hidden_layers = (
                 own["vocab"],
                 own["hidden"],
@@ -101,7 +101,7 @@ class SvdllmForCausalLM(PreTrainedModel, GenerationMixin):
 
     def __init__(self, config: SvdllmConfig) -> None:
         super().__init__(config)
-        self.own, cache = (own := decoder_config(config.decoder)), config.cache and CacheShape(*config.cache)
+        self.own, cache = (own := decoder_config(config.shape)), config.cache and CacheShape(*config.cache)
         self.embed_tokens = nn.Embedding(own.table_rows, own.hidden)
         self.positions = nn.Embedding(own.position_rows, own.hidden) if own.learned_positions else None
         self.outlet, self.final = nn.Parameter(torch.ones(own.hidden)), nn.Parameter(torch.ones(own.hidden))
@@ -114,13 +114,13 @@ class SvdllmForCausalLM(PreTrainedModel, GenerationMixin):
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        past_key_values: DynamicCache | None = None,
+        cache: DynamicCache | None = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         **options: Any,
     ) -> CausalLMOutputWithPast:
         hidden = (self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds).float() * self.outlet
-        past = DynamicCache() if past_key_values is None and options.get("use_cache") else past_key_values
+        past = DynamicCache() if cache is None and options.get("use_cache") else cache
         count = hidden.shape[1]
         if attention_mask is None:
             attention_mask = hidden.new_ones(1, count + (0 if past is None else past.get_seq_length())).long()
@@ -132,7 +132,7 @@ class SvdllmForCausalLM(PreTrainedModel, GenerationMixin):
             hidden = layer(hidden, position_ids, attention_mask.bool()[:, None, None], past)
         logits = self.lm_head(normalize(hidden, self.own).to(self.final.dtype) * self.final)[..., : self.own.vocab]
         loss = None if labels is None else self.loss_function(logits.contiguous(), labels, self.own.vocab, **options)
-        return CausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=past)
+        return CausalLMOutputWithPast(loss=loss, logits=logits, cache=past)
 
 
 AutoConfig.register(MODEL_TYPE, SvdllmConfig)

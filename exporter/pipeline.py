@@ -116,9 +116,12 @@ def _export(
 
     calibration = texts[0] or split(here(work.once("text", write)["windows"]), options.seed)
     compression = Compression(original, planners[0], calibration.training, (texts[1] or calibration).training, work)
-    bundles = {}
+    bundles, decoders = {}, {}
     for planner, as_it_is in zip(planners, unchanged, strict=True):
-        decoder = original if as_it_is else compression.run(planner, planner.options.targets[0])
+        key = planner.stock, repr(planner.options.settings())
+        if key not in decoders:
+            decoders[key] = original if as_it_is else compression.run(planner, planner.options.targets[0])
+        decoder = decoders[key]
         validate(decoder)
         bundles |= dict.fromkeys(planner.options.targets, planner.bundle(decoder))
     advice = compression.advice

@@ -28,8 +28,11 @@ class Teacher:
     def __init__(self, original: Decoder, windows: Tensor, steps: int, seed: int, work: Workspace) -> None:
         self.ends, self.windows = EndsNet(original, fast_dtype()), cluster.mine(windows[: max(steps, cluster.world())])
         self.features = final_features(self.ends, self.windows, "Recording the original", work)
-        self.seed, self._generator = seed, seeded(seed)
-        self._queue: list[int] = []
+        self.seed = seed
+        self.start_over()
+
+    def start_over(self) -> None:
+        self._generator, self._queue = seeded(self.seed), list[int]()
 
     def lessons(self, count: int) -> list[int]:
         """The next windows to train on. None comes twice before every one has come."""

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict
-from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -45,18 +44,18 @@ class Predictions:
 
 class Judge:
     def __init__(self, original: Decoder, held_out: Tensor) -> None:
-        self.original, self._held_out = original, held_out
-
-    @cached_property
-    def _wanted(self) -> Predictions:
-        return Predictions(self.original, self._held_out, "Scoring the original")
+        self.original, self._held_out, self._wanted = original, held_out, dict[int, Predictions]()
 
     def figures(self, path: Path, bundle: Bundle) -> dict[str, Any]:
-        windows, wanted = self._held_out.tolist(), self._wanted
-        if not runnable(bundle):
-            ours = Predictions(bundle.decoder, self._held_out, "Scoring the result")
+        model = runtime_cpu.load(path) if runnable(bundle) else None
+        held_out = self._held_out[:, : model.engine.context if model else None]
+        windows, length = held_out.tolist(), held_out.shape[1]
+        if length not in self._wanted:
+            self._wanted[length] = Predictions(self.original, held_out, "Scoring the original")
+        wanted = self._wanted[length]
+        if model is None:
+            ours = Predictions(bundle.decoder, held_out, "Scoring the result")
             return {**inspect(path), **asdict(compare(ours, windows, wanted)), "scored_in": "PyTorch"}
-        model = runtime_cpu.load(path)
         comparison = compare(logits_of(model, windows), windows, wanted)
         sample = {"sample_prompt": (prompt := sample_prompts(model)[0]), "sample_reply": greedy_reply(model, prompt)}
         return {**inspect(path), **asdict(comparison), "scored_in": model.engine.name, **measure_afresh(path), **sample}

@@ -52,11 +52,11 @@ BLOCK_FORMATS = {
     entry.name: entry
     for entry in (
         BlockFormat("Q2_K", 0.075, slice(80, 84)),
-        BlockFormat("Q3_K", 0.0225, slice(108, 110)),
-        BlockFormat("IQ4_XS", 0.0059, slice(0, 2)),
-        BlockFormat("IQ4_NL", 0.0057, slice(0, 2)),
+        BlockFormat("Q3_K", 0.0206, slice(108, 110)),
+        BlockFormat("IQ4_XS", 0.0055, slice(0, 2)),
+        BlockFormat("IQ4_NL", 0.0054, slice(0, 2)),
         BlockFormat("Q5_0", 0.0016, slice(0, 2)),
-        BlockFormat("Q6_K", 0.00031, slice(208, 210)),
-        BlockFormat("Q8_0", 0.000028, slice(0, 2)),
+        BlockFormat("Q6_K", 0.00029, slice(208, 210)),
+        BlockFormat("Q8_0", 0.000025, slice(0, 2)),
     )
 }

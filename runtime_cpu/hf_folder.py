@@ -39,7 +39,7 @@ def hf_figures(bundle: Bundle, file_bytes: int) -> dict[str, Any]:
 
 class _Tensors(Sequence[Block]):
     def __init__(self, folder: Path, stored: dict[str, Any]) -> None:
-        self.config, self._stored, self.files = decoder_config(stored["decoder"]), stored, dict[str, Path]()
+        self.config, self._stored, self.files = decoder_config(stored["shape"]), stored, dict[str, Path]()
         for path in sorted(folder.glob("model*.safetensors")):
             with safe_open(path, "np") as file:
                 self.files |= dict.fromkeys(file.keys(), path)

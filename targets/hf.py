@@ -55,7 +55,7 @@ def _texts(bundle: Bundle) -> dict[str, bytes]:
         "dtype": "float32",
         "tie_word_embeddings": decoder.head is None,
         **stops,
-        "decoder": asdict(decoder.config),
+        "shape": asdict(decoder.config),
         "cache": first.latent and astuple(first.cache_shape(decoder.config)),
         "ranks": [
             {name: linear.segments[0][0].rows * linear.factored for name, linear in block.linears.items()}

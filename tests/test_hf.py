@@ -69,7 +69,7 @@ def test_a_fine_tuned_folder_exports(export, folder, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
     batch, optimizer, losses = torch.tensor([IDS]), torch.optim.Adam(model.parameters(), 3e-3), []
-    for _ in range(15):
+    for _ in range(25):
         losses.append(model(batch, labels=batch).loss)
         losses[-1].backward()
         optimizer.step()

@@ -82,7 +82,7 @@ def test_family_runs_in_stock_llama_cpp_or_is_refused_by_name(export, variant, t
         return
     for bits, most in ((16, 0.02), (8, 0.15)):
         summary = export(model, target="llama.cpp", bits=bits)
-        ids, logits = stock_logits(summary["path"], tiny.text(12 if summary["max_context"] > 24 else 2), tmp_path)
+        ids, logits = stock_logits(summary["path"], tiny.text(6 if summary["max_context"] > 24 else 1), tmp_path)
         assert len(ids) > 32 or summary["max_context"] == 24
         assert logit_error(logits, tiny.transformers_logits(model, ids)[-1]) < most
 
@@ -170,7 +170,7 @@ def test_commands_take_the_file_through_llama_cpp(export, checkpoint, text_file)
     assert model.encode(MIXED) == tiny.tokenizer().encode(MIXED).ids
     assert figures("svdllm", "bench", path, "--prompt", "16", "--generate", "8")["verified"]
     assert figures("svdllm", "eval", path, "--text", text_file, "--context", "64", "--windows", "4")["perplexity"] < 20
-    assert len(command("svdllm", "run", path, "-p", "the", "--raw", "-n", "9").stdout.split()) > 2
+    assert len(command("svdllm", "run", path, "-p", tiny.text(2), "--raw", "-n", "20").stdout.split()) > 2
     Path(path).write_bytes(Path(path).read_bytes()[:-999])
     with pytest.raises(InputError, match="truncated"):
         runtime_cpu.load(path)

@@ -20,6 +20,7 @@ from tests import families, tiny
 from tests.test_cli import command, figures
 
 TESTS = Path(__file__).parent
+PROMPT = tiny.tokenizer().encode(tiny.text(2)).ids
 EXAMPLES = TESTS.parent / "examples"
 
 
@@ -134,14 +135,14 @@ def built(example, sdk, folder):
 
 
 def test_c_example(sdk, gguf_path, tmp_path):
-    assert output_of(built("c", sdk, tmp_path) / "generate", gguf_path, 20, 0, 300) == greedy(gguf_path, [0, 300], 20)
+    assert output_of(built("c", sdk, tmp_path) / "generate", gguf_path, 20, *PROMPT) == greedy(gguf_path, PROMPT, 20)
 
 
 def test_jni_example(sdk, gguf_path, tmp_path, monkeypatch):
     monkeypatch.setenv("JAVA_HOME", str(Path(tiny.program("javac")).resolve().parent.parent))
     output_of("javac", "-d", built("jni", sdk, tmp_path), *EXAMPLES.glob("jni/**/*.java"))
-    reply = output_of("java", "-cp", tmp_path, f"-Djava.library.path={tmp_path}", "Generate", gguf_path, 20, 0, 300)
-    assert reply == greedy(gguf_path, [0, 300], 20)
+    reply = output_of("java", "-cp", tmp_path, f"-Djava.library.path={tmp_path}", "Generate", gguf_path, 20, *PROMPT)
+    assert reply == greedy(gguf_path, PROMPT, 20)
 
 
 def test_chat_example(sdk, gguf_path):
