@@ -35,7 +35,7 @@ def tool(name: str) -> str:
 
 
 def decode_loops(isa: str) -> dict[str, list[str]]:
-    """By format, the shortest loop that multiplies. One turn of it is a step: 16 rows × 32 columns."""
+    """By format, the shortest loop that multiplies, as many times as make a step: 16 rows × 32 columns."""
     architecture, loops = INSTRUCTION_SETS[isa].architecture, {}
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(object_code(isa, linux_triple(architecture)))
@@ -47,6 +47,8 @@ def decode_loops(isa: str) -> dict[str, list[str]]:
         spans = [[text for at, text in code if start <= at <= stop] for start, stop in jumps if start < stop]
         loop = min((span for span in spans if any(map(MULTIPLY.search, span))), key=len)
         loops[name] = [re.sub(r"\s+(//|# ).*", "", re.sub(r"0x\w+ <.*>", ".", text)) for text in loop]
+        if name == "e8p" and architecture == "aarch64":  # which takes a quarter of the rows at a time
+            loops[name] *= 4
     return loops
 
 

@@ -41,7 +41,7 @@ def _panel(chosen_arithmetic: Arithmetic, tiles: int) -> Callable[..., None]:
                     partial[i] = begin(sums[i])
                 for plane in range(8):
                     for t in range(PANEL_TOKENS):
-                        four = _four(x + t * (stride >> 2), 8 * step + plane)
+                        four = _four(x + (t * (stride >> 2) + 8 * step), plane)
                         for v in range(vectors):
                             weights = planes[(step * PANEL_VECTORS + v) * 8 + plane]
                             partial[t * vectors + v] = add(partial[t * vectors + v], weights, four)

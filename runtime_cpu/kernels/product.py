@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from quant.formats import FLOAT16, FORMATS, Format
+from quant.formats import E8P, FLOAT16, FORMATS, Format
 from runtime_cpu.kernels.compiler import kernel, routine, switch
 from runtime_cpu.kernels.float_product import times_halves
 from runtime_cpu.kernels.floats import LANES, load, smaller
@@ -56,7 +56,7 @@ def _one_token(number_format: Format, decoding: Unpacker, chosen_arithmetic: Ari
                     for i in range(CHAINS):
                         partial[i] = begin(sums[part * CHAINS + i])
                     for i in range(8):
-                        partial[i % CHAINS] = add(partial[i % CHAINS], planes[i], _four(x, 8 * step + i))
+                        partial[i % CHAINS] = add(partial[i % CHAINS], planes[i], _four(x + 8 * step, i))
                     for i in range(CHAINS):
                         sums[part * CHAINS + i] = end(sums[part * CHAINS + i], partial[i])
                 done += 1
@@ -67,14 +67,40 @@ def _one_token(number_format: Format, decoding: Unpacker, chosen_arithmetic: Ari
                 store(out + part * WIDTH // 4, total)
             finish_levels(product, tile, 0, out, row, lowered)
 
-    multiply.__qualname__ = f"decode_{number_format.name}"  # benchmarks/loops.py finds it by this name
-    return routine(multiply)
+    return multiply
+
+
+def _one_token_by_parts(
+    number_format: Format, decoding: Unpacker, chosen_arithmetic: Arithmetic
+) -> Callable[..., None]:
+    """A pass over the tile for each vector of its lines, for a decoder whose tables fill the registers."""
+    step_bytes, unpack, ((begin, add, end), lowered) = 64 * number_format.bits, decoding.at_once(), chosen_arithmetic
+
+    def multiply(product: Record, row: int, scratch: int) -> None:
+        x, out, planes = pointer(row + HEADER_BYTES, np.int32), pointer(scratch, np.int32), registers(byte_vector(0))
+        steps, tile_bytes = product.steps, product.steps * step_bytes
+        for tile in range(product.tiles):
+            for part in range(PARTS):
+                codes, total = pointer(product.codes + tile * tile_bytes + part * WIDTH, np.uint8), words(0)
+                for step in range(steps):
+                    prefetch(codes + step * step_bytes, tile_bytes + 64 * (part & 1))
+                    unpack(codes + step * step_bytes, planes)
+                    partial = begin(total)
+                    for i in range(8):
+                        partial = add(partial, planes[i], _four(x + 8 * step, i))
+                    total = end(total, partial)
+                store(out + part * WIDTH // 4, total)
+            finish_levels(product, tile, 0, out, row, lowered)
+
+    return multiply
 
 
 def _levels_product(number_format: Format) -> Callable[..., None]:
     bits, sums = number_format.bits, arithmetic(number_format)
     decoding = unpacker(number_format, sums.lowered)
-    one_token, unpack, panel = _one_token(number_format, decoding, sums), decoding.at_once(), panels(sums)
+    decode = (_one_token_by_parts if PARTS == 4 and number_format is E8P else _one_token)(number_format, decoding, sums)
+    decode.__qualname__ = f"decode_{number_format.name}"  # benchmarks/loops.py finds it by this name
+    one_token, unpack, panel = routine(decode), decoding.at_once(), panels(sums)
 
     def multiply(product: Record, rows: int, stride: int, tokens: int, scratch: int) -> None:
         if tokens == 1:

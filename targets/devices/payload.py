@@ -1,5 +1,6 @@
 """What goes to a device: a runner built for it, the model, and for ONNX the stock runtime's library."""
 
+import hashlib
 import json
 import subprocess
 import sys
@@ -33,17 +34,31 @@ class Payload:
 def prepare(model: Path, architecture: str, scratch: Path) -> Payload:
     require(architecture in LINUX, f"the device is {architecture}, and the kernels need {' or '.join(LINUX)}")
     write_sources(LINUX[architecture], scratch / "sdk")
-    inputs, runner = [str(_SOURCES / "runner.c"), *build_inputs(scratch / "sdk")], scratch / RUNNER
     if not model.is_dir():
-        cross_compile(f"{architecture}-linux-musl", runner, "-static", str(_SOURCES / "gguf.c"), *inputs)
+        runner = _runner(scratch / "sdk", f"{architecture}-linux-musl", "gguf.c", "-static")
         return Payload({RUNNER: runner, "model.gguf": model}, ["model.gguf"], "C library ({})")
-    cross_compile(LINUX[architecture].linked_for or "", runner, str(_SOURCES / "onnx.c"), *inputs, "-ldl")
+    runner = _runner(scratch / "sdk", LINUX[architecture].linked_for or "", "onnx.c", "-ldl")
     settings = json.loads((model / GENAI_FILE).read_bytes())["model"]
     sizes = [settings["decoder"][key] for key in ("num_hidden_layers", "num_key_value_heads", "head_size")]
     files = {RUNNER: runner, "runtime.so": _onnx_runtime(architecture)} | {
         n: model / n for n in (GRAPH_FILE, DATA_FILE)
     }
     return Payload(files, [GRAPH_FILE, "./runtime.so", *map(str, [settings["vocab_size"], *sizes])], "ONNX Runtime {}")
+
+
+def _runner(sdk: Path, target: str, backend: str, linking: str) -> Path:
+    """Built once for each version of its sources."""
+    key = hashlib.sha256(f"{target} {backend}".encode())
+    for source in (*sorted(sdk.glob("*/*")), *sorted(_SOURCES.iterdir())):
+        key.update(source.read_bytes())
+    path = user_cache_path("svdllm") / f"{RUNNER}-{key.hexdigest()[:16]}"
+    if not path.exists():
+        with scratch_beside(path) as draft:
+            cross_compile(
+                target, draft, str(_SOURCES / "runner.c"), str(_SOURCES / backend), *build_inputs(sdk), linking
+            )
+            put_in_place(draft, path)
+    return path
 
 
 def _onnx_runtime(architecture: str) -> Path:

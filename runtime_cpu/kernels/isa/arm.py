@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from quant import e8p
 from runtime_cpu.kernels.compiler import kernel
 from runtime_cpu.kernels.isa import common
 from runtime_cpu.kernels.memory import Ptr, loader
-from runtime_cpu.kernels.vector import I32, Vec, Vector, call, intrinsic, primitive, splat, view, where
+from runtime_cpu.kernels.vector import I8, I32, Vec, Vector, call, intrinsic, primitive, shuffle, view, where
 
 __all__ = ["FLOAT_SUMS", "SHIFTED", "SIGNED", "WIDTH", "e8p_unpacker", "four", "look_up", "narrow", "pause", "widen"]
 
@@ -22,7 +23,8 @@ WORDS = BYTES.as_(types.int32)
 
 look_up = intrinsic("llvm.aarch64.neon.tbl1.v16i8", BYTES)
 widen, narrow = common.widen, common.narrow
-_load, _load_words, _words = loader(WIDTH), loader(4), splat(WORDS)
+_load, _load_words = loader(WIDTH), loader(4)
+_lane0, _lane1, _lane2, _lane3 = (shuffle([place] * 4) for place in range(4))
 _count_bits = intrinsic("llvm.ctpop.v16i8", BYTES)
 
 
@@ -31,16 +33,13 @@ def pause(builder: ir.IRBuilder) -> None:
     call(builder, "llvm.aarch64.hint", ir.VoidType(), I32(1))  # yield
 
 
-@primitive()
-def _spread_lane(builder: ir.IRBuilder, vector: ir.Value, index: ir.Value) -> ir.Value:
-    one = builder.insert_element(vector, builder.extract_element(vector, index), I32(0))
-    return builder.shuffle_vector(one, one, ir.VectorType(I32, 4)([0] * 4))
-
-
 @kernel
 def four(x: Ptr, index: int) -> Vec:
     """As a lane of a register, which a dot product can take as it is."""
-    return view(_spread_lane(_load_words(x + (index & -4)), index & 3), np.uint8)
+    v, place = _load_words(x + (index & -4)), index & 3
+    return view(
+        _lane0(v) if place == 0 else _lane1(v) if place == 1 else _lane2(v) if place == 2 else _lane3(v), np.uint8
+    )
 
 
 def _table(entries: Any) -> Any:
@@ -51,7 +50,14 @@ def _table(entries: Any) -> Any:
     def look(builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
         *default, indices = values
         name = f"llvm.aarch64.neon.tb{'x' if default else 'l'}{len(registers)}.v16i8"
-        return call(builder, name, indices.type, *default, *map(indices.type, registers), indices)
+        table = [indices.type(registers[0])]
+        if len(registers) > 1:  # loaded together, or LLVM would share equal registers and copy them about
+            stored = ir.Constant.literal_array([indices.type(register) for register in registers])
+            kind = ir.LiteralStructType([indices.type] * len(registers))
+            address = builder.bitcast(cgutils.global_constant(builder, "table", stored, "private"), I8.as_pointer())
+            loaded = call(builder, f"llvm.aarch64.neon.ld1x{len(registers)}.v16i8.p0", kind, address)
+            table = [builder.extract_value(loaded, place) for place in range(len(registers))]
+        return call(builder, name, indices.type, *default, *table, indices)
 
     return look
 
@@ -63,8 +69,9 @@ def _over_nibble(builder: ir.IRBuilder, low: ir.Value, high: ir.Value) -> ir.Val
 
 
 def _signs_table(weights: tuple[int, int], last: bool = False) -> Any:
-    """From the shift and four signs to the levels that two of those weights have at size 0, in two nibbles."""
+    """From the inverted shift and four signs to the levels that two of those weights have at size 0, in two nibbles."""
     shift, signs = np.divmod(np.arange(32), 16)
+    shift = 1 - shift
     signs = signs ^ (shift << 3) * last
     return _table(
         sum(np.where(signs >> weight & 1, 8, 6) + shift << at for weight, at in zip(weights, (0, 4), strict=True))
@@ -85,9 +92,10 @@ def _unpack_e8p(codes: Ptr, _slices: Ptr, planes: Ptr) -> None:
     number, signs = _load(codes), _load(codes + 64)
     low, high = number & 15, number >> 4
     along = _high_rank(high) - _run_start(low)
-    place = where(along < _run_length(low), along + _run_base(low), 255)  # among the patterns with a 2
+    is_mask = where(along < _run_length(low), along & 0, 255)
+    place = along + _run_base(low) | is_mask  # among the patterns with a 2
     front, back = _front_sizes(_mask_sizes(low), place), _back_sizes(_mask_sizes(high), place)
-    shift = _count_bits((front ^ back) & 0x55 ^ signs) & 1
+    shift = _count_bits(front ^ back ^ signs) + is_mask & 1  # counting bits takes a 2 for odd
     first, second = _over_nibble(signs, shift), _over_nibble(signs >> 4, shift)
     # Sizes count up from a positive level and down from a negative one, which is an XOR in both cases.
     w02, w13 = _even_signs(first) ^ (front + front) & 0x66, _odd_signs(first) ^ front >> 1 & 0x66
