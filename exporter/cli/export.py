@@ -1,6 +1,7 @@
 """svdllm-export"""
 
 import ctypes
+import os
 import platform
 import shlex
 import signal
@@ -14,7 +15,7 @@ from exporter import GateError, export
 from exporter.cli.shared import Bits, Json, KvRatio, Overwrite, Ratio, Rows, megabytes, model_rows, show, speed_row
 from exporter.options import DEFAULT_MODEL
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def command(
@@ -68,12 +69,13 @@ def command(
 
 
 def _prepare_process() -> None:
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))  # so that scratch files are removed
-    if (
-        platform.libc_ver()[0] == "glibc"
-    ):  # reuse large freed tensors: faulting in fresh pages costs a fifth of the time
-        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))  # so that drafts are removed
+    # Faulting in fresh pages costs a fifth of the time. Small tensors reuse the heap. Large ones would fragment it,
+    # so they get huge pages of their own.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 24)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 28)
 
 
 def _rows(summary: dict[str, Any]) -> Rows:
