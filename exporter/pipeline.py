@@ -34,7 +34,7 @@ from targets.registry import TARGETS
 def run(options: Options) -> dict[str, Any]:
     device, source = choose_device(options.device), open_source(options.model, options.revision)
     with working_on(device), cluster.joined(device):
-        paths, predicted = output_paths(options, source.name), {}
+        paths, predicted = output_paths(options, source.name), dict[str, dict[str, Any]]()
         for planner in planners_for(source, options):
             hollow = planner.hollow(planner.plan())
             predicted |= {name: TARGETS[name].predict(hollow) for name in planner.options.targets}
@@ -66,7 +66,11 @@ def planners_for(source: Source, options: Options) -> list[Planner]:
         own = options.for_weights(kind, [name for name in options.targets if TARGETS[name].weights == kind])
         stock = describe_stock(source.architecture) if kind == "stock" else None
         shape = replace(source.shape, fused=tuple(stock.linears.values())) if stock else source.shape
-        about = {"vocabulary": source.vocabulary, "original_parameters": source.parameters, "stock": stock}
+        about: dict[str, Any] = {
+            "vocabulary": source.vocabulary,
+            "original_parameters": source.parameters,
+            "stock": stock,
+        }
         planners.append(
             Planner(shape, own, partial(Bundle, source.name, settings=own.settings() | source.settings, **about))
         )
@@ -116,7 +120,7 @@ def _export(
 
     calibration = texts[0] or split(here(work.once("text", write)["windows"]), options.seed)
     compression = Compression(original, planners[0], calibration.training, (texts[1] or calibration).training, work)
-    bundles, decoders = {}, {}
+    bundles, decoders = dict[str, Bundle](), {}
     for planner, as_it_is in zip(planners, unchanged, strict=True):
         key = planner.stock, repr(planner.options.settings())
         if key not in decoders:

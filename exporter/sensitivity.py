@@ -4,6 +4,7 @@ An error E in a weight matrix costs about ½ tr(G E H Eᵀ) nats a token, where 
 that of the gradients.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -53,7 +54,7 @@ def measure(decoder: Decoder, windows: Tensor, work: Workspace, seed: int, predi
 
 
 def _summarize(trace: Trace, predict: bool) -> Tensors:
-    found, jobs, config = {}, {}, trace.net.config
+    found, jobs, config = Tensors(), dict[str, Callable[[], Tensors]](), trace.net.config
     for inlet, names in config.readers.items():
         source = trace.inputs.pop(inlet)
         sizes = energies(source)

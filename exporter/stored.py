@@ -20,7 +20,7 @@ def as_tensors(arrays: Iterable[tuple[str, NDArray]]) -> Tensors:
     def convert(values: NDArray) -> torch.Tensor:
         if values.dtype == bfloat16:
             return convert(values.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(np.require(values, requirements="CW"))
+        return torch.from_numpy(np.require(values, requirements=["C", "W"]))
 
     return {name: convert(values) for name, values in arrays}
 

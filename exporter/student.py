@@ -56,7 +56,8 @@ class Student(nn.Module):
         """`gradient_at` gives the loss's gradient at the head's input."""
         if self._resident:
             features = self(ids)
-            return features.backward(gradient_at(features.detach()))
+            features.backward(gradient_at(features.detach()))
+            return
         embedded = self.ends.embed(ids)
         inputs = [embedded.detach()]
         with torch.no_grad():
@@ -67,7 +68,8 @@ class Student(nn.Module):
         for block in reversed(self.blocks):
             self._run(block, below := inputs.pop().requires_grad_()).backward(above.grad)
             above = below
-        return embedded.backward(above.grad) if embedded.requires_grad else None
+        if embedded.requires_grad:
+            embedded.backward(above.grad)
 
     def linears(self) -> list[LinearNet]:
         return [linear for block in self.blocks for linear in block.linears.values()]

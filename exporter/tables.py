@@ -20,7 +20,7 @@ from exporter.workspace import Workspace
 from quant.formats import FLOAT16
 from quant.matrix import AnyFormat, Matrix
 from quant.solvers.ldlq import damp, quantize
-from runtime_cpu.description import Decoder, Inlet
+from runtime_cpu.description import Decoder, Inlet, Table
 
 _UNSEEN_SHARE = 0.25  # of the rows' weight is spread evenly, for the languages and subjects that calibration lacks
 
@@ -63,7 +63,7 @@ def quantize_tables(
     layouts = [layout.embedding, *filter(None, [layout.head])]
     if all(band.format is FLOAT16 for bands in layouts for band in bands):
         return decoder
-    tables, gains, rotated = [], [], not layout.stock
+    tables, gains, rotated = list[Table](), [], not layout.stock
     for (table, gain, hessian), bands in zip(_balanced(decoder, found, layout.stock), layouts, strict=True):
         if rotated:
             signs = random_signs(len(gain), generator)

@@ -85,7 +85,7 @@ def train(
     pace, rates = (min(divergence, 1) * cluster.world()) ** 0.5, [*rates, (adapters, _ADAPTER_RATE)]
     parameters = [parameter.requires_grad_() for members, _ in rates for parameter in members]
     optimizer = torch.optim.Adam([{"params": members} for members, _ in rates], betas=(0.9, 0.98), fused=True)
-    state = {}
+    state: dict[str, Tensor] = {}
     for number, parameter in enumerate(parameters):
         moments = {key: torch.zeros_like(parameter) for key in ("exp_avg", "exp_avg_sq")}
         optimizer.state[parameter] = kept = {"step": torch.zeros(()), **moments}

@@ -190,7 +190,7 @@ def to_bundle(metadata: dict[str, Any], tensors: dict[str, NDArray]) -> Bundle:
     def value(key: str, kind: Any, default: Any = MISSING) -> Any:
         if key not in metadata and default is not MISSING:
             return default
-        found = metadata.get(key)
+        found: Any = metadata.get(key)
         if kind in (int, float, str, bool):
             require(type(found) is kind, f"metadata {key} is missing or of the wrong type")
             return found

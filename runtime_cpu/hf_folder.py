@@ -28,7 +28,7 @@ def is_hf_folder(path: Path) -> bool:
 
 
 def decoder_config(stored: dict[str, Any]) -> Config:
-    return Config(**{key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()})
+    return Config(**stored | {key: tuple(value) for key, value in stored.items() if isinstance(value, list)})
 
 
 def hf_figures(bundle: Bundle, file_bytes: int) -> dict[str, Any]:

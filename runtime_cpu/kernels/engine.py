@@ -44,10 +44,12 @@ def begin(address: int, ids: int, count: int, position: int, keep: int, out: int
     for index in range(count):
         ensure(0 <= pointer(ids, np.int32)[index] < engine.vocab, _ARGUMENT)
     copy(engine.history + 4 * position, ids, 4 * count)
-    engine.stop, engine.wanted, engine.out, engine.pending = position + count, position + count - keep, out, count
-    long = 0 < engine.long_threshold < engine.stop
-    if long != engine.is_long:  # the cached keys were turned at the other frequencies
-        engine.is_long, engine.pending = long, engine.stop
+    start = smaller(position, engine.stop - engine.pending)  # an interrupted request cached no more than that
+    is_long = 0 < engine.long_threshold < position + count
+    if is_long != engine.is_long:  # the cached keys were turned at the other frequencies
+        engine.is_long, start = is_long, 0
+    engine.stop, engine.wanted, engine.out = position + count, position + count - keep, out
+    engine.pending = engine.stop - start
 
 
 @routine

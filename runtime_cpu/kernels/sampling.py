@@ -4,6 +4,8 @@ At temperature 0, the likeliest token. Otherwise: the penalty off the logits of 
 the `top_k` likeliest tokens (0 for all), then the fewest of those that reach `top_p`.
 """
 
+from typing import Any
+
 import numpy as np
 
 from runtime_cpu.kernels.compiler import ensure, routine
@@ -16,7 +18,7 @@ _ARGUMENT, _NOT_FINITE, _INFINITY = int(Status.ARGUMENT), int(Status.NOT_FINITE)
 
 
 @routine
-def _sink(scores: Ptr, ids: Ptr, size: int, score: float, token: int) -> None:
+def _sink(scores: Ptr, ids: Ptr, size: int, score: Any, token: Any) -> None:
     """Replace the least of a heap."""
     at = 0
     while 2 * at + 1 < size:
@@ -45,9 +47,9 @@ def _likeliest(logits: Ptr, vocab: int, counts: Ptr, penalty: float, scores: Ptr
             if score > scores[0]:
                 _sink(scores, ids, size, score, token)
     for last in range(size - 1, 0, -1):
-        score, token = scores[last], np.int64(ids[last])
+        score, displaced = scores[last], np.int64(ids[last])
         scores[last], ids[last] = scores[0], ids[0]
-        _sink(scores, ids, last, score, token)
+        _sink(scores, ids, last, score, displaced)
     return lane(sum_of_lanes(check), 0) == 0
 
 

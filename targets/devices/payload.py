@@ -8,6 +8,7 @@ import zipfile
 from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_cache_path
 
@@ -70,7 +71,7 @@ def _onnx_runtime(architecture: str) -> Path:
     if not path.exists():
         with scratch_beside(path) as draft:
             wanted = [f"onnxruntime=={installed.version}", "--platform", f"manylinux_2_28_{architecture}", "--no-deps"]
-            command = [
+            command: list[Any] = [
                 sys.executable,
                 "-P",
                 "-m",

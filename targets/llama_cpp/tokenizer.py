@@ -54,7 +54,7 @@ def _tokens(tokenizer_json: str, size: int) -> dict[str, Any]:
     for added in spec["added_tokens"]:
         entries[added["id"]] = added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
     if not model.get("byte_fallback"):
-        own = {"model": "gpt2", "pre": _splitter(steps), "merges": [" ".join(pair) for pair in merges]}
+        own: dict[str, Any] = {"model": "gpt2", "pre": _splitter(steps), "merges": [" ".join(pair) for pair in merges]}
     else:  # llama.cpp joins first the pair whose result scores highest
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
         scores = [-float(ranks.get(entries.get(index, ("",))[0], 1e9)) for index in range(size)]

@@ -14,7 +14,7 @@ from onnx_ir import DataType
 
 from quant import grid
 from quant.formats import E8P, Format
-from quant.matrix import Matrix
+from quant.matrix import AnyFormat, Matrix
 from targets.onnx.graph import Graph, Value
 
 
@@ -29,7 +29,8 @@ class Container:
     """The grid is symmetric and fills the container, so the product lacks ½ Σx."""
 
     @classmethod
-    def of(cls, number_format: Format) -> "Container":
+    def of(cls, number_format: AnyFormat) -> "Container":
+        assert isinstance(number_format, Format)
         bits = next(bits for bits in (2, 4, 8) if bits >= number_format.level_bits)
         spread = 2 ** (bits - number_format.level_bits)
         lift = 2 ** (bits - 1) - number_format.zero * spread
@@ -44,6 +45,7 @@ class Codes:
     """A matrix's codes as tensors of digits [rows, columns / 8]: one of 16 bits for E8P, else one for each byte."""
 
     def __init__(self, graph: Graph, matrix: Matrix) -> None:
+        assert isinstance(matrix.format, Format)
         self._graph, self._format, self.container = graph, matrix.format, Container.of(matrix.format)
         bits, shape = matrix.format.bits, (matrix.rows, matrix.columns // 8)
         self._ready = self.container.bits == bits

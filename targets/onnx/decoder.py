@@ -83,7 +83,7 @@ class _Builder:
 
     def _turns(self, blocks: list[Block], positions: Value) -> list[tuple[Value, ...]]:
         """Each block's cosines and sines for just these positions, so that no table grows with the context."""
-        graph, config, turns = self.graph, self.config, {}
+        graph, config, turns = self.graph, self.config, dict[int, tuple[Value, ...]]()
         if config.learned_positions:
             return [()] * len(blocks)
         times = graph("Unsqueeze", graph.cast(positions, DataType.FLOAT), [2])

@@ -1,6 +1,7 @@
 """Read a file's metadata into the engine."""
 
 from collections import namedtuple
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from runtime_cpu.records import KEY_BASE, Status, key_of
 from runtime_cpu.validation import MAX_BLOCKS, MAX_CONSTANT, MAX_CONTEXT, MAX_HEAD_DIM, MAX_VOCAB, MAX_WIDTH
 
 _NAMES = {**CONFIG_KEYS, "version": VERSION_KEY, "blocks": BLOCKS_KEY, "cache_heads": CACHE_HEADS_KEY}
-_KEYS = namedtuple("_KEYS", _NAMES)(*(key_of(name.encode()) for name in _NAMES.values()))  # type: ignore[misc]
+_KEYS: Any = namedtuple("_KEYS", _NAMES)._make(key_of(name.encode()) for name in _NAMES.values())  # type: ignore[attr-defined]
 _ACTIVATIONS = tuple(key_of(name.encode()) for name in ACTIVATIONS)
 _VERSION = int(Status.VERSION)
 
