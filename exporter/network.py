@@ -89,6 +89,9 @@ class MatrixNet(nn.Module):
 
     @cached_property
     def values(self) -> Tensor:
+        return self._decode()
+
+    def _decode(self) -> Tensor:
         if self.shard is not None:
             return cluster.unshard(self.shard, self.matrix.rows, self.matrix.columns)
         values = torch.as_tensor(np.require(self.matrix.levels(), requirements="W")).float()
@@ -103,7 +106,8 @@ class MatrixNet(nn.Module):
         return self.scales(linear(x, self.values))
 
     def dense(self) -> Tensor:
-        return self.values.float() * self.scales.value()[:, None]
+        values = self.values if "values" in self.__dict__ else self._decode()
+        return values.float() * self.scales.value()[:, None]
 
     def describe(self) -> Matrix:
         return replace(self.matrix, scales=array(self.scales.value()).astype(bfloat16))

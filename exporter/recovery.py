@@ -27,7 +27,6 @@ class _Adapted(nn.Module):
         super().__init__()
         rows, columns = factor.matrix.rows, factor.matrix.columns
         self.factor, self.sizes = factor, factor.dense().square().mean(1, keepdim=True).sqrt()
-        factor.release()
         down = torch.randn(_ADAPTER_RANK, columns, generator=generator) / _ADAPTER_RANK**0.5
         self.down, self.up = nn.Parameter(down, False), nn.Parameter(torch.zeros(rows, _ADAPTER_RANK), False)
 

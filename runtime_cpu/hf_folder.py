@@ -28,7 +28,8 @@ def is_hf_folder(path: Path) -> bool:
 
 
 def decoder_config(stored: dict[str, Any]) -> Config:
-    return Config(**stored | {key: tuple(value) for key, value in stored.items() if isinstance(value, list)})
+    lists: dict[str, Any] = {key: tuple(value) for key, value in stored.items() if isinstance(value, list)}
+    return Config(**stored | lists)
 
 
 def hf_figures(bundle: Bundle, file_bytes: int) -> dict[str, Any]:

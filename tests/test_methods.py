@@ -34,9 +34,8 @@ def residual(method, weight, x, rows=None):
 @pytest.fixture
 def layer():
     torch.manual_seed(0)
-    return torch.randn(48, 100), torch.randn(900, 100) @ (
-        torch.eye(100) + 0.1 * torch.randn(100, 100)
-    ) * torch.logspace(1, -1, 100)
+    mixing = (torch.eye(100) + 0.1 * torch.randn(100, 100)) * torch.logspace(1, -1, 100)
+    return torch.randn(48, 100), torch.randn(900, 100) @ mixing
 
 
 def test_each_weighting_wins_in_its_own_norm(layer):
@@ -52,7 +51,7 @@ def test_each_weighting_wins_in_its_own_norm(layer):
         "dipsvd": lambda error: error * protected @ x.T,
     }.items():
         assert min(errors, key=lambda name: norm(errors[name]).norm()) == winner
-    assert errors["svd"].square().sum() == pytest.approx(torch.linalg.svdvals(weight)[16:].square().sum(), rel=1e-4)
+    assert torch.isclose(errors["svd"].square().sum(), torch.linalg.svdvals(weight)[16:].square().sum(), rtol=1e-4)
 
 
 def test_dipsvd_gives_a_more_sensitive_block_more_rank_within_the_budget():

@@ -37,11 +37,14 @@ def feedback(hessian: Tensor, block: int) -> tuple[Tensor, float, Tensor]:
     """For H = (I + U) D (I + U)ᵀ: U, strictly upper in blocks, the variance that it adds per unit of error, and the
     diagonal of D."""
     size = len(hessian)
-    upper = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1).view(size, -1, block).transpose(0, 1)
-    diagonal = upper.reshape(-1, size // block, block, block).diagonal().permute(2, 0, 1)
-    unit = torch.linalg.solve_triangular(diagonal, upper, upper=True, left=False).transpose(0, 1).reshape(size, size)
-    unit.diagonal().zero_()
-    return unit.float(), unit.square().sum().item() / size, diagonal.square().sum(2).flatten().float()
+    upper = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1).contiguous()
+    diagonal = upper.view(-1, block, size // block, block).diagonal(0, 0, 2).permute(2, 0, 1).clone()
+    inverse = torch.linalg.solve_triangular(diagonal, torch.eye(block, dtype=upper.dtype), upper=True)
+    for rows in upper.unflatten(1, (-1, block)).split(_STRIP):  # in place, since these are the largest tensors of all
+        rows.copy_((rows.transpose(0, 1) @ inverse).transpose(0, 1))
+    upper.diagonal().zero_()
+    gain = torch.linalg.vector_norm(upper, dim=1).square().sum().item() / size
+    return upper.float(), gain, diagonal.square().sum(2).flatten().float()
 
 
 def quantize(
@@ -61,9 +64,8 @@ def quantize(
         spread = torch.maximum(spread, weights.abs().amax(1) / (number_format.step * number_format.zero * 1.25))
     (across, gain, importance), order, down = feedback(inputs, width), torch.arange(len(weights)), None
     if outputs is not None:
-        outputs = damp(outputs * spread * spread[:, None], damping)
-        order = outputs.diagonal().argsort(descending=True, stable=True)  # later rows make up for earlier ones
-        outputs = outputs[order][:, order]
+        order = (outputs.diagonal() * spread.square()).argsort(descending=True, stable=True)  # later rows make amends
+        outputs = damp(outputs[order[:, None], order].mul_(spread[order]).mul_(spread[order, None]), damping)
         down, down_gain, _ = feedback(outputs, TILE_ROWS)
         gain = (1 + gain) * (1 + down_gain) - 1
         del outputs
