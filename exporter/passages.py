@@ -23,7 +23,9 @@ _TEXT_COLUMNS = ("text", "content", "document", "article", "body", "sentence")
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _EXCHANGES = [("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response")]
 _EXCHANGES += [("question", "answer")]
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
+_ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "observation")}
+_ONE_COLUMN = "\x1f"  # no text has this separator, so a header with none keeps each line whole
 _NOT_DATA = ("readme.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
@@ -66,7 +68,7 @@ def _of_file(path: Path) -> Iterable[Passage]:
         start = read_text(path, 1 << 16).lstrip()
         options["encoding"] = "utf-8-sig"
     if builder == "csv":
-        separator = max(",\t;" if path.suffix.lower() == ".csv" else "\t", key=start.partition("\n")[0].count)
+        separator = max(_ONE_COLUMN + ",\t;", key=start.partition("\n")[0].count)
         options |= {"sep": separator, "keep_default_na": False, "index_col": False}  # type: ignore[dict-item]
     return _load(str(path), builder, data_files=glob.escape(str(path.absolute())), split="train", **options)
 
@@ -84,6 +86,8 @@ def _load(what: str, path: str, **options: Any) -> Iterator[Passage]:
             try:
                 if passage := _passage({key.strip().lower(): value for key, value in record.items()}):
                     yield passage
+            except InputError as error:
+                raise InputError(f"{what}, record {number}: {error}") from error
             except (LookupError, TypeError, ValueError, AttributeError) as error:
                 raise InputError(
                     f"{what}, record {number}: expected `text`, `messages` with a role and content each, ShareGPT's "
@@ -119,4 +123,5 @@ def _turn(turn: dict[str, Any]) -> dict[str, Any]:
     calls = {"tool_calls": turn["tool_calls"]} if turn.get("tool_calls") else {}
     if not isinstance(content, str) and not calls:
         raise TypeError
-    return {"role": _ROLES.get(role.lower(), role.lower()), "content": content or "", **calls}
+    require(role.strip().lower() in _ROLES, f"the role {role!r} is none of {', '.join(_ROLES)}")
+    return {"role": _ROLES[role.strip().lower()], "content": content or "", **calls}

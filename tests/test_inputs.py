@@ -145,3 +145,11 @@ def test_unknown_columns_are_named(tmp_path):
     (tmp_path / "a.csv").write_text("title,words\na,b\n")
     with pytest.raises(InputError, match="it has title, words"):
         read_passages(tmp_path / "a.csv")
+
+
+def test_one_column_keeps_its_commas_and_an_unknown_role_is_named(tmp_path):
+    (tmp_path / "a.csv").write_text('text\none, two\n"three, four"\n')
+    assert read_passages(tmp_path / "a.csv") == ["one, two\n\n", "three, four\n\n"]
+    (tmp_path / "a.jsonl").write_text('{"messages": [{"role": "usr", "content": "hi"}]}')
+    with pytest.raises(InputError, match="record 1: the role 'usr'"):
+        read_passages(tmp_path / "a.jsonl")
