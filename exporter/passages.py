@@ -69,7 +69,7 @@ def _of_file(path: Path) -> Iterable[Passage]:
         options["encoding"] = "utf-8-sig"
     if builder == "csv":
         separator = max(_ONE_COLUMN + ",\t;", key=start.partition("\n")[0].count)
-        options |= {"sep": separator, "keep_default_na": False, "index_col": False}  # type: ignore[dict-item]
+        options |= {"sep": separator, "keep_default_na": False, "skipinitialspace": True, "index_col": False}  # type: ignore[dict-item]
     return _load(str(path), builder, data_files=glob.escape(str(path.absolute())), split="train", **options)
 
 
