@@ -38,6 +38,11 @@ def main() -> None:
             {"color": "#0b63b6", "marker": "s", "ls": ""},
         ),
         (
+            "svdllm-export --target llama.cpp",
+            {"--size 78MB": results["llama.cpp"]},
+            {"color": "#0b63b6", "marker": "^", "ls": ""},
+        ),
+        (
             "llama.cpp with an importance matrix (*: 4-bit embedding)",
             LLAMA_CPP,
             {"color": "#c2571a", "marker": "^", "ls": ""},

@@ -4,6 +4,8 @@ os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_OFFLINE"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 
+from unittest import mock
+
 import pytest
 from hypothesis import settings
 
@@ -34,7 +36,8 @@ def export(checkpoint, text_file, tmp_path_factory):
 
     def run(model=checkpoint, **options):
         defaults = {"output": tmp_path_factory.mktemp("export") / "model", "calibration": text_file, "effort": "none"}
-        return exporter.export(model, **{**defaults, **options})
+        with mock.patch("exporter.verification.measure_afresh", return_value={}):  # a second each; test_cli runs it
+            return exporter.export(model, **{**defaults, **options})
 
     return run
 
