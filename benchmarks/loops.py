@@ -31,7 +31,7 @@ FEATURES = {"aarch64": ["--mattr=+dotprod,+i8mm,+lse"], "x86_64": []}
 
 
 def tool(name: str) -> str:
-    return next(filter(shutil.which, [name, *(f"{name}-{version}" for version in range(30, 18, -1))]), name)
+    return next(filter(shutil.which, (f"{name}-{version}" for version in range(30, 18, -1))), name)
 
 
 def decode_loops(isa: str) -> dict[str, list[str]]:
