@@ -10,6 +10,7 @@ import matplotlib.pyplot as plt
 
 HERE = Path(__file__).parent
 ORIGINAL = 20.48
+STOCK_FILE = 78.0, 21.47  # from stock_check.py
 # MB and WikiText-2 perplexity. docs/benchmarks.md says how they were measured.
 LLAMA_CPP = {
     "IQ2_XXS*": (69.7, 38.5),
@@ -39,7 +40,7 @@ def main() -> None:
         ),
         (
             "svdllm-export --target llama.cpp",
-            {"--size 78MB": results["llama.cpp"]},
+            {"--size 78MB": STOCK_FILE},
             {"color": "#0b63b6", "marker": "^", "ls": ""},
         ),
         (

@@ -27,7 +27,6 @@ ROWS = {
     "70MB": "--size 70MB",
     "55MB": "--size 55MB",
     "42MB": "--size 42MB --effort max",
-    "llama.cpp": "--target llama.cpp --size 78MB",
     "360M": "HuggingFaceTB/SmolLM2-360M-Instruct --size 140MB",
     "2bit-self-written": "--bits 2",
     "55MB-self-written": "--size 55MB",
