@@ -18,7 +18,7 @@ from runtime_cpu.extras import extra
 from runtime_cpu.vocabulary import Vocabulary
 
 BATCH = 512
-_llama = extra("llama_cpp", "llama.cpp")
+_llama = extra("llama_cpp", "llama-cpp")
 _silence = _llama.llama_log_callback(lambda *_: None)
 
 

@@ -23,7 +23,7 @@ from targets.llama_cpp import tokenizer as stock_tokenizer
 from tests import families, tiny
 from tests.test_cli import command, figures
 
-needs_extra = pytest.mark.skipif(not find_spec("llama_cpp"), reason="the llama.cpp extra is not installed")
+needs_extra = pytest.mark.skipif(not find_spec("llama_cpp"), reason="the llama-cpp extra is not installed")
 REFUSED = {
     "opt": "type 'opt'",
     "opt, odd widths": "type 'opt'",

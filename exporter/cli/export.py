@@ -94,7 +94,7 @@ def _rows(summary: dict[str, Any]) -> Rows:
                 yield "Prompt", figures["sample_prompt"]
                 yield "Reply", figures["sample_reply"]
             else:
-                yield "Note", "scored in PyTorch; install the llama.cpp extra to score and time the file itself"
+                yield "Note", "scored in PyTorch; install the llama-cpp extra to score and time the file itself"
         yield "", ""
     if summary.get("dry_run"):
         yield "Note", "each layer's rank and format are settled only by calibration"

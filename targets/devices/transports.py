@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import IO
 from urllib.parse import unquote, urlsplit
@@ -13,6 +14,8 @@ from runtime_cpu.errors import InputError, require
 
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=5", "ServerAliveCountMax=4")
 _SSH_FAILED = 255
+_ARM_CORE = "processor: {}\nFeatures: fp asimd\nCPU implementer: 0x41\nCPU architecture: 8\nCPU variant: 0x0\n"
+_ARM_CORE += "CPU part: 0xd03\nCPU revision: 4\n\n"
 _CROSS_LIBRARIES = "/usr/aarch64-linux-gnu"
 
 
@@ -117,7 +120,13 @@ class Emulator(Transport):
         self.name, program = f"qemu:{cpu}", _program("qemu-aarch64", "the qemu-user package")
         known = subprocess.run([program, "-cpu", "help"], capture_output=True, text=True).stdout.split()
         require(cpu in known, f"QEMU has no processor {cpu!r}; try cortex-a53, cortex-a76 or max")
-        self.launcher = program, "-cpu", cpu, "-L", os.environ.get("QEMU_LD_PREFIX", _CROSS_LIBRARIES)
+        # QEMU looks for files here first. ONNX Runtime crashes on an x86 machine's own /proc/cpuinfo.
+        self._root = tempfile.TemporaryDirectory()
+        root = Path(self._root.name)
+        (root / "lib").symlink_to(Path(os.environ.get("QEMU_LD_PREFIX", _CROSS_LIBRARIES), "lib").absolute())
+        (root / "proc").mkdir()
+        (root / "proc/cpuinfo").write_text("".join(map(_ARM_CORE.format, range(os.cpu_count() or 1))))
+        self.launcher = program, "-cpu", cpu, "-L", str(root)
 
     def architecture(self) -> str:
         return "aarch64"
