@@ -54,7 +54,7 @@ def measure(args: argparse.Namespace, effort: str, cells: list[tuple], work: Wor
 def table(results: dict) -> str:
     def cell(key: str) -> str:
         scores = [results[key][name] for name in ("wikitext2", "c4")] if key in results else []
-        return " / ".join(f"{score:,.{int(score < 1000)}f}" for score in scores)
+        return " / ".join(f"{score:,.{int(score < 1000)}f}" if score < 1e5 else f"{score:.0e}" for score in scores)
 
     columns = list(dict.fromkeys((ratio, effort) for _, ratio, effort in CELLS))
     rows = [["method", *(f"{ratio:.0%}{', recovered' * (effort != 'none')}" for ratio, effort in columns)]]
