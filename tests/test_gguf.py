@@ -13,7 +13,6 @@ import runtime_cpu
 from runtime_cpu import InputError, gguf_schema
 from runtime_cpu.gguf_file import read_gguf
 from targets import gguf
-from targets.latency import logit_error
 from tests import tiny
 
 
@@ -31,13 +30,6 @@ def test_a_bundle_comes_back_whole_and_mapped(written):
         assert (name, old.shape, old.tobytes()) == (new_name, new.shape, new.tobytes())
     assert not any(matrix.codes.flags.owndata for matrix in after.decoder.blocks[0].matrices())
     assert gguf.size(before) == written.stat().st_size
-
-
-def test_a_stored_file_of_version_1_still_gives_its_logits():
-    """The file is never regenerated. Its logits are PyTorch's, from when it was written."""
-    stored = Path(__file__).with_name("stored")
-    logits = runtime_cpu.load(stored / "version1.gguf").logits(range(0, 345, 30))
-    assert logit_error(logits, np.load(stored / "version1-logits.npy").astype(np.float32)) < 0.04
 
 
 def test_gguf_dump_reads_it(gguf_path):

@@ -129,9 +129,3 @@ def test_genai_example_replies(onnx_path):
     assert reply.stdout.startswith(
         "".join(runtime_cpu.load(onnx_path).reply("the quick", max_new_tokens=5, temperature=0))
     )
-
-
-def test_a_stored_folder_of_version_1_still_gives_its_logits():
-    stored = Path(__file__).with_name("stored")
-    logits = runtime_cpu.load(stored / "onnx1").logits(tiny.token_ids(12))
-    assert logit_error(logits[-1], np.load(stored / "onnx1-logits.npy")) < 0.05

@@ -1,0 +1,44 @@
+"""Files that released versions wrote. They are never regenerated, and their logits are from when they were written."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import runtime_cpu
+from runtime_cpu import InputError
+from runtime_cpu.loading import inspect
+from targets.latency import logit_error
+from tests import tiny
+from tests.test_llama_cpp import needs_extra
+
+STORED, IDS = Path(__file__).with_name("stored"), tiny.token_ids(12)
+
+
+def wanted(name):
+    return np.load(STORED / f"{Path(name).stem}-logits.npy").astype(np.float32)
+
+
+def test_gguf_of_version_1_gives_its_logits():
+    logits = runtime_cpu.load(STORED / "version1.gguf").logits(range(0, 345, 30))
+    assert logit_error(logits, wanted("version1")) < 0.04
+
+
+@pytest.mark.parametrize("name", ["version2.gguf", "onnx1", "hf1", pytest.param("stock1.gguf", marks=needs_extra)])
+def test_each_target_gives_its_logits(name):
+    assert logit_error(runtime_cpu.load(STORED / name).logits(IDS)[-1], wanted(name)) < 0.05
+
+
+def test_the_hf_folder_loads_in_transformers_and_exports_again(export):
+    assert logit_error(tiny.transformers_logits(STORED / "hf1", IDS)[-1], wanted("hf1")) < 1e-4
+    again = export(STORED / "hf1", bits=16)["path"]
+    assert logit_error(runtime_cpu.load(again).logits(IDS)[-1], wanted("hf1")) < 0.002
+
+
+def test_the_llama_cpp_manifest_is_read_and_a_damaged_one_is_named(tmp_path):
+    assert inspect(STORED / "stock1.gguf")["formats"] == {"Q8_0": 7}
+    (damaged := tmp_path / "model.gguf").write_bytes(
+        (STORED / "stock1.gguf").read_bytes().replace(b'"model"', b'"mode!"')
+    )
+    with pytest.raises(InputError, match="manifest is damaged"):
+        inspect(damaged)
