@@ -15,8 +15,7 @@ from exporter.stand_in import random_matrices, stand_in
 from runtime_cpu.description import Bundle
 from runtime_cpu.errors import require
 from runtime_cpu.gguf_file import read_gguf
-from runtime_cpu.loading import inspect, open_bundle, open_model
-from runtime_cpu.stock_file import stock_manifest
+from runtime_cpu.loading import inspect, open_bundle, open_model, target_of
 from runtime_cpu.vocabulary import Vocabulary
 from targets import gguf
 from targets.devices.estimate import estimates
@@ -48,16 +47,16 @@ def _combined(runs: list[dict[str, Any]], **shared: Any) -> dict[str, Any]:
     return {**runs[0], **shared, "verified": all(run["verified"] for run in runs), "runs": runs}
 
 
-def own_bundle(path: Path) -> Bundle | None:
+def _own_bundle(path: Path) -> Bundle | None:
     """Of a file that our kernels run."""
-    return None if path.is_dir() or stock_manifest(path) else read_gguf(path)
+    return read_gguf(path) if target_of(path) == "gguf" else None
 
 
 def benchmark(subject: Path | Bundle, thread_counts: list[int | None], workloads: list[Workload]) -> dict[str, Any]:
     if isinstance(subject, Bundle):
         size = gguf.size(subject)
     else:
-        path, subject = subject, own_bundle(subject) or subject
+        path, subject = subject, _own_bundle(subject) or subject
         size = path.stat().st_size if path.is_file() else inspect(path)["file_bytes"]
     load = partial(open_bundle, subject) if isinstance(subject, Bundle) else partial(open_model, subject)
     context, runs = max(workload.context for workload in workloads), []
@@ -93,7 +92,7 @@ def benchmark_on(
 ) -> dict:
     """On a device, under emulation, or by `estimate` alone."""
     device = None if address == "estimate" else transport(address)
-    bundle, shared = subject if isinstance(subject, Bundle) else own_bundle(subject), dict[str, Any]()
+    bundle, shared = subject if isinstance(subject, Bundle) else _own_bundle(subject), dict[str, Any]()
     if bundle and (device is None or device.launcher):
         shared["estimates"] = estimates(bundle.decoder)
     shared["file_bytes"] = gguf.size(subject) if isinstance(subject, Bundle) else inspect(subject)["file_bytes"]

@@ -33,15 +33,15 @@ class Source:
 
 
 def _factored(repository: Repository) -> Source:
-    files, bundle = repository.weight_files("model", "pytorch_model"), read_hf_folder(repository.folder)
-    decoder, settings = bundle.decoder, {key: bundle.settings.get(key) for key in ("ratio", "kv_ratio", "method")}
-    shape = Shape(decoder.config, len(decoder.blocks), decoder.head is None, layout_of(decoder))
+    files, bundle = repository.weight_files("model", "pytorch_model"), read_hf_folder(repository.folder, outline=True)
+    outline, settings = bundle.decoder, {key: bundle.settings.get(key) for key in ("ratio", "kv_ratio", "method")}
+    shape = Shape(outline.config, len(outline.blocks), outline.head is None, layout_of(outline))
     return Source(
         bundle.name,
         bundle.vocabulary,
         shape,
         bundle.original_parameters,
-        lambda: decoder,
+        lambda: read_hf_folder(repository.folder).decoder,
         lambda: files,
         "",
         None,

@@ -1,20 +1,24 @@
 """Read a folder of `--target hf`, as we wrote it or as transformers saved it again. docs/format.md has the names."""
 
 import json
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from quant.formats import FLOAT16, STEP_COLUMNS, TILE_ROWS
 from quant.matrix import Matrix
 from runtime_cpu.description import Block, Bundle, Config, Decoder, Inlet, Latent, Linear
 from runtime_cpu.errors import InputError, require
 from runtime_cpu.figures import cached_numbers, describe, with_sizes
 from runtime_cpu.onnx_folder import read_vocabulary
+from runtime_cpu.team import pages
 from runtime_cpu.validation import validate
 
 MODEL_TYPE, FORMAT_VERSION = "svdllm", 1
@@ -39,15 +43,19 @@ def hf_figures(bundle: Bundle, file_bytes: int) -> dict[str, Any]:
 
 
 class _Tensors(Sequence[Block]):
-    def __init__(self, folder: Path, stored: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, stored: dict[str, Any], outline: bool) -> None:
+        self._outline = outline
         self.config, self._stored, self.files = decoder_config(stored["shape"]), stored, dict[str, Path]()
         for path in sorted(folder.glob("model*.safetensors")):
             with safe_open(path, "np") as file:
                 self.files |= dict.fromkeys(file.keys(), path)
 
-    def read(self, name: str, dtype: type) -> NDArray:
+    def _holder(self, name: str) -> Any:
         require(name in self.files, f"it has no tensor {name}")
-        with safe_open(self.files[name], "np") as file:
+        return safe_open(self.files[name], "np")
+
+    def read(self, name: str, dtype: type) -> NDArray:
+        with self._holder(name) as file:
             values = file.get_tensor(name).astype(dtype)
         require(np.isfinite(values).all(), f"{name} holds values that are not finite")
         return values
@@ -56,7 +64,13 @@ class _Tensors(Sequence[Block]):
         return self.read(name, dtype) if name in self.files else None
 
     def matrix(self, name: str) -> Matrix:
-        return Matrix.from_floats(self.read(name, np.float32))
+        if not self._outline:
+            return Matrix.from_floats(self.read(name, np.float32))
+        with self._holder(name) as file:
+            rows, columns = file.get_slice(name).get_shape()
+        require(rows % TILE_ROWS == 0 and columns % STEP_COLUMNS == 0, f"{name} has a bad shape")
+        shape = FLOAT16.codes_shape(rows, columns)
+        return Matrix(FLOAT16, pages(math.prod(shape)).reshape(shape), np.zeros(rows, bfloat16))
 
     def __len__(self) -> int:
         return len(self._stored["ranks"])
@@ -75,24 +89,28 @@ class _Tensors(Sequence[Block]):
         norms = {key: self.read(f"{prefix}norms.{key}", np.float16) for key in config.output_norms}
         return Block(inlets, linears, latent, norms)
 
+    def decoder(self) -> Decoder:
+        return Decoder(
+            self.config,
+            (self.matrix("embed_tokens.weight"),),
+            Inlet(self.read("outlet", np.float16)),
+            list(self) if self._outline else self,
+            Inlet(self.read("final", np.float16)),
+            None if self._stored["tie_word_embeddings"] else (self.matrix("lm_head.weight"),),
+            self.optional("lm_head.bias", np.float16),
+            self.matrix("positions.weight") if self.config.learned_positions else None,
+        )
 
-def read_hf_folder(folder: Path) -> Bundle:
+
+def read_hf_folder(folder: Path, outline: bool = False) -> Bundle:
+    """Each block is read whenever it is used. In an `outline`, the matrices have their shapes but are never read."""
     try:
         stored = json.loads((folder / CONFIG_FILE).read_bytes())
         version = stored["format_version"]
         require(version == FORMAT_VERSION, f"its format version is {version}; this release reads {FORMAT_VERSION}")
-        tensors = _Tensors(folder, stored)
-        decoder = Decoder(
-            tensors.config,
-            (tensors.matrix("embed_tokens.weight"),),
-            Inlet(tensors.read("outlet", np.float16)),
-            tensors,
-            Inlet(tensors.read("final", np.float16)),
-            None if stored["tie_word_embeddings"] else (tensors.matrix("lm_head.weight"),),
-            tensors.optional("lm_head.bias", np.float16),
-            tensors.matrix("positions.weight") if tensors.config.learned_positions else None,
-        )
-        validate(decoder)
+        validate(decoder := _Tensors(folder, stored, outline=True).decoder())
+        if not outline:
+            decoder = _Tensors(folder, stored, outline=False).decoder()
         about = stored["about"]
         return Bundle(about["name"], decoder, read_vocabulary(folder, about), about["parameters"], about["settings"])
     except (OSError, ValueError, LookupError, TypeError, RecursionError, SafetensorError) as error:

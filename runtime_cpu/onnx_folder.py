@@ -44,7 +44,6 @@ def read_vocabulary(folder: Path, manifest: dict[str, Any]) -> Vocabulary:
 
 def read_folder(folder: Path) -> tuple[dict[str, Any], Vocabulary]:
     """The folder's figures and its vocabulary."""
-    require((folder / MANIFEST_FILE).is_file(), f"{folder} has no {MANIFEST_FILE}, so svdllm-export did not write it")
     try:
         manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
         version = manifest["format_version"]

@@ -6,25 +6,37 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from runtime_cpu.errors import InputError
 from runtime_cpu.figures import with_sizes
 
 MANIFEST_KEY = "svdllm.manifest"
 _HEADER_BYTES, _MOST_BYTES = 24, 1 << 24
 
 
-def stock_manifest(path: Path) -> dict[str, Any] | None:
-    """Read by hand, since the library's reader takes seconds over a vocabulary."""
-    with suppress(OSError, ValueError, LookupError, TypeError, struct.error), path.open("rb") as file:
+def _second_entry(path: Path) -> tuple[bytes, bytes]:
+    """Its key and its value. Read by hand, since the library's reader takes seconds over a vocabulary."""
+    with path.open("rb") as file:
 
         def string(after: int) -> bytes:
             file.seek(after, 1)
             return file.read(min(*struct.unpack("<Q", file.read(8)), _MOST_BYTES))
 
         _, _, key, value = string(_HEADER_BYTES), string(4), string(0), string(4)
-        if key == MANIFEST_KEY.encode():
-            stock_figures(manifest := json.loads(value), 0)
-            return manifest
-    return None
+        return key, value
+
+
+def is_stock_file(path: Path) -> bool:
+    with suppress(OSError, ValueError, struct.error):
+        return _second_entry(path)[0] == MANIFEST_KEY.encode()
+    return False
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        stock_figures(manifest := json.loads(_second_entry(path)[1]), 0)
+    except (ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
+        raise InputError(f"cannot open {path}: its {MANIFEST_KEY} is damaged ({error})") from error
+    return manifest
 
 
 def stock_figures(manifest: dict[str, Any], file_bytes: int) -> dict[str, Any]:

@@ -1,17 +1,21 @@
 """`--target hf`."""
 
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import peft
 import pytest
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
 import runtime_cpu
 from exporter import compression
 from runtime_cpu import InputError
+from runtime_cpu.loading import inspect
 from targets.latency import logit_error
 from tests import tiny
 
@@ -80,3 +84,17 @@ def test_a_fine_tuned_folder_exports(export, folder, tmp_path):
     transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(tmp_path / "tuned")
     summary = export(tmp_path / "tuned", bits=16, max_kl=np.inf)
     assert logit_error(runtime_cpu.load(summary["path"]).logits(IDS), wanted) < 0.03
+
+
+def test_inspect_reads_no_weights_and_damage_is_named(folder, tmp_path):
+    shard = sorted(shutil.copytree(folder, tmp_path / "copy").glob("*.safetensors"))[1]
+    tensors = {name: values.copy() for name, values in load_file(shard).items()}
+    weight = tensors["layers.0.up.0.weight"]
+    weight[3, 5] = np.nan
+    save_file(tensors, shard)
+    assert inspect(shard.parent)["layers"] == inspect(Path(folder))["layers"]
+    with pytest.raises(InputError, match="not finite"):
+        runtime_cpu.load(shard.parent)
+    save_file(tensors | {"layers.0.up.0.weight": np.vstack([weight, weight[:1]])}, shard)
+    with pytest.raises(InputError, match="bad shape"):
+        inspect(shard.parent)

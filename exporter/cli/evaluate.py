@@ -50,14 +50,14 @@ def command(
 
 def _reference_logits(reference: str, model: "Model", windows: list[list[int]]) -> "Logits":
     from exporter.quality import logits_of
-    from runtime_cpu.onnx_folder import MANIFEST_FILE
+    from runtime_cpu.loading import is_export
 
     def check(size: int, vocabulary: Any) -> None:
         sample = model.decode(windows[0])
         same = size == model.engine.vocab and vocabulary.encode(sample) == model.encode(sample)
         require(same, f"{reference} has another vocabulary, so its predictions cannot be compared")
 
-    if Path(reference).is_file() or Path(reference, MANIFEST_FILE).is_file():
+    if is_export(Path(reference)):
         other = runtime_cpu.load(reference, model.engine.threads, model.engine.context)
         check(other.engine.vocab, other.vocabulary)
         return logits_of(other, windows)

@@ -12,9 +12,7 @@ import numpy as np
 
 import runtime_cpu
 from runtime_cpu.errors import require
-from runtime_cpu.loading import inspect
-from runtime_cpu.onnx_folder import GRAPH_FILE
-from runtime_cpu.stock_file import stock_manifest
+from runtime_cpu.loading import inspect, target_of
 from targets.devices.payload import RUNNER, Payload, prepare
 from targets.devices.sensors import read_sensors, sensor_figures
 from targets.devices.transports import Adb, DeviceError, Transport
@@ -27,10 +25,9 @@ _SPARE_BYTES = 10**7
 
 def bench_on(device: Transport, model: Path, thread_counts: list[int | None], workloads: list[Workload]) -> list[dict]:
     """One run's figures for each number of threads and each workload. Under emulation there are no times."""
-    figures = inspect(model)
-    ours = (model / GRAPH_FILE).exists() if model.is_dir() else not stock_manifest(model)
-    require(ours, "only --target gguf files and onnx folders can be timed on a device")
-    require(not (model.is_dir() and isinstance(device, Adb)), "an ONNX folder can be timed over ssh, but not over adb")
+    figures, target = inspect(model), target_of(model)
+    require(target in ("gguf", "onnx"), "only --target gguf files and onnx folders can be timed on a device")
+    require(target == "gguf" or not isinstance(device, Adb), "an ONNX folder can be timed over ssh, but not over adb")
     longest = max(workload.context for workload in workloads)
     require(longest <= figures["max_context"], f"this needs {longest} tokens of context, of {figures['max_context']}")
     require(all(count is None or count > 0 for count in thread_counts), "the number of threads must be positive")
