@@ -38,6 +38,7 @@ def fit(original: Decoder, layout: Layout, windows: Tensor, found: Sensitivity, 
     for index in work.steps(label, len(blocks), state, generator):
         reference, measured = Reference(BlockNet(original, index, fast_dtype()), wanted), found.block(index)
         reference.narrow_cache(layout, measured)
+        reference.sources.clear()  # the layers are fitted to the compressed inputs
         fitter = _BlockFitter(reference, layout.blocks[index], layout.stock, measured, generator)
         attend = AttentionNet(original.config, index, reference.latent, fast_dtype())
         hidden.copy_(reference.net(hidden, fitter.fit_stage, attend, in_batches))

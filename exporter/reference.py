@@ -17,9 +17,8 @@ from exporter.network import BlockNet
 
 @dataclass(frozen=True)
 class Seen:
-    """What went into and came out of one stage, each [windows, tokens, width]."""
+    """The residual at one stage, and what came out of it, each [windows, tokens, width]."""
 
-    source: Tensor
     residual: Tensor
     outputs: Tensors
 
@@ -29,6 +28,7 @@ class Reference:
         """Runs the block on `hidden`."""
         self.net, self.latent = net, net.block.latent
         self.seen: dict[str, Seen] = {}
+        self.sources: Tensors = {}
         self._projections: dict[str, Projection] = {}
         self.output = net(hidden, self._stage, each=in_batches)
 
@@ -37,7 +37,9 @@ class Reference:
         source = source if source.dtype == net.dtype else in_batches(lambda x: x.to(net.dtype), source)
         gained = in_batches(net.inlets[inlet], source)
         outputs = {name: in_batches(net.linears[name], gained) for name in net.config.readers[inlet]}
-        self.seen[inlet] = Seen(source, residual, outputs)
+        for matrix in net.matrices():
+            matrix.release()
+        self.sources[inlet], self.seen[inlet] = source, Seen(residual, outputs)
         return list(outputs.values())
 
     def narrow_cache(self, layout: Layout, found: Tensors) -> None:

@@ -58,10 +58,10 @@ def _truncate_block(reference: Reference, ranks: dict[str, int | None], method: 
         up, down = factor(weight / gain, columns, outputs, rank)
         return pack(as_floats(down * gain, up))
 
-    for inlet, seen in reference.seen.items():
+    for inlet, source in reference.sources.items():
         gain = net.inlets[inlet].value()
         gain = torch.where(gain == 0, 1, gain)  # the papers factor the layer alone, after its norm's weight
-        x = in_batches(partial(torch.mul, other=gain.to(seen.source.dtype)), seen.source).flatten(0, 1)
+        x = in_batches(partial(torch.mul, other=gain.to(source.dtype)), source).flatten(0, 1)
         columns, weights = definite(method.inputs(x)), reference.weights(inlet)
         inlets[inlet] = Inlet(halves(torch.ones_like(gain)))
         jobs = [partial(job, name, weight, gain, columns) for name, weight in weights.items()]
