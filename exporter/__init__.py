@@ -10,7 +10,9 @@ from exporter.options import DEFAULT_MODEL, Location, Options
 
 __all__ = ["GateError", "export"]
 
+# Both libraries would otherwise send requests that only count their users.
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+wrapt.register_post_import_hook(lambda config: setattr(config, "HF_UPDATE_DOWNLOAD_COUNTS", False), "datasets.config")
 
 
 class GateError(RuntimeError):

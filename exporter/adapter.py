@@ -10,7 +10,8 @@ from runtime_cpu.errors import require
 
 ADAPTER_CONFIG = "adapter_config.json"
 _UNMERGEABLE = ("layer_replication", "alora_invocation_tokens", "use_qalora", "target_parameters", "arrow_config")
-_KEEPS_BASE = (None, True, False, "gaussian", "eva", "orthogonal")
+_MERGEABLE = dict.fromkeys(_UNMERGEABLE, ()) | {"init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+"""What each setting may be, if it is set. Other initializations change the base model."""
 _PARTS = r"\.(lora_[AB]\.weight|lora_embedding_[AB]|lora_magnitude_vector(\.weight)?)$"
 
 
@@ -26,10 +27,9 @@ class Adapted(Weights):
     def check(settings: dict[str, Any]) -> None:
         require(settings.get("peft_type") == "LORA", f"adapters of type {settings.get('peft_type')} are not supported")
         require(settings.get("base_model_name_or_path"), f"{ADAPTER_CONFIG} has no base_model_name_or_path")
-        refused = [key for key in _UNMERGEABLE if settings.get(key)]
-        refused += ["init_lora_weights"] * (settings.get("init_lora_weights") not in _KEEPS_BASE)
-        for key in refused:
-            require(False, f"the adapter's setting {key} = {settings[key]!r} is not supported")
+        for key, allowed in _MERGEABLE.items():
+            value = settings.get(key)
+            require(not value or value in allowed, f"the adapter's setting {key} = {value!r} is not supported")
 
     def read(self, name: str) -> Tensor:
         module, _, kind = name.rpartition(".")

@@ -1,7 +1,7 @@
 """The stages that turn the original into the compressed decoder."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from torch import Tensor
 
@@ -17,7 +17,7 @@ from exporter.recovery import recover
 from exporter.sensitivity import Sensitivity, measure
 from exporter.sizing import Planner
 from exporter.tables import predict_tables
-from exporter.training import Teacher, tune
+from exporter.training import Recording, Teacher, tune
 from exporter.truncation import truncate
 from exporter.workspace import Workspace
 from runtime_cpu.description import Decoder
@@ -41,15 +41,14 @@ class Compression:
         return measure(self._original, self._windows, self._work / "original", options.seed, options.method == "auto")
 
     @cached_property
-    def _teacher(self) -> Teacher:
-        return Teacher(self._original, self._training, self._effort.steps, self._options.seed, self._work / "teacher")
+    def _recording(self) -> Recording:
+        return Recording(self._original, self._training, self._effort.steps, self._work / "teacher")
 
     def run(self, planner: Planner, name: str) -> Decoder:
         """The planner's options may differ from the first one's in all but effort and seed."""
         options, steps, work = planner.options, self._effort.steps, self._work / name
         model, recovering = self._original, steps > 0 and planner.shape.factored is None
-        if "_teacher" in vars(self):
-            self._teacher.start_over()
+        teacher = cache(lambda: Teacher(self._recording, options.seed))
         if options.method == "auto":
             layout, found = self._plan(planner), self._found
             if not layout.quantized:
@@ -59,14 +58,14 @@ class Compression:
             layout, model = self._truncate(planner, work)
         if recovering and layout.factored:
             steps = steps // 2 if layout.quantized else steps
-            model = recover(model, self._teacher, steps, options.recovery_order, work / "recovery")
+            model = recover(model, teacher(), steps, options.recovery_order, work / "recovery")
             if not layout.quantized:
                 return model
         if layout.quantized:
             if options.method != "auto":
                 found = measure(model, self._windows, work / "factored", options.seed, predict=False)
             model = fit(model, layout, self._windows, found, work / "codes", options.seed)
-        return tune(model, self._teacher, steps, layout.stock, work / "tuning") if steps else model
+        return tune(model, teacher(), steps, layout.stock, work / "tuning") if steps else model
 
     def _plan(self, planner: Planner) -> Layout:
         losses, rows_loss = self._found.losses(), predict_tables(self._original, self._found.table, planner.stock)
@@ -77,7 +76,7 @@ class Compression:
         return layout
 
     def _truncate(self, planner: Planner, work: Workspace) -> tuple[Layout, Decoder]:
-        original, options, shape, layout = self._original, planner.options, planner.shape, planner.plan()
+        original, options, shape, layout = self._original, planner.options, planner.shape, planner.draft
         method, importances = METHODS[options.method], self._work / "importance"
         found = None if layout.cache == original.config.full_cache else self._found
         if method.fisher_rows or method.by_importance:

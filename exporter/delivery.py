@@ -23,8 +23,9 @@ def deliver(
     work: Workspace,
     advice: str | None,
 ) -> dict[str, Any]:
-    (work / "drafts").discard()  # those of an export that was killed
-    drafts, results = {name: (work / "drafts" / name).folder / "draft" for name in paths}, []
+    (scratch := work / "drafts").discard()  # those of an export that was killed
+    scratch.folder.mkdir()
+    drafts, results = {name: scratch.folder / name for name in paths}, []
     for name, draft in drafts.items():
         TARGETS[name].write(bundles[name], draft)
         results.append({"target": name, **judge.figures(draft, bundles[name])})
@@ -36,7 +37,7 @@ def deliver(
         result["path"] = str(path)
     summary = summarize(results, advice=advice, passed=problem is None)
     if options.report:
-        page = render_report(summary, bundles, judge.original, problem, (work / "drafts").folder)
+        page = render_report(summary, bundles, judge.original, problem, scratch.folder)
         summary["report"] = str(_keep_report(page, Path(options.report).expanduser(), options.overwrite))
     if problem:
         raise GateError(f"{problem}. The result is kept as {summary['path']}", summary)

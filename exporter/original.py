@@ -12,7 +12,7 @@ from exporter.devices import halves
 from exporter.weights import Weights
 from quant.matrix import Matrix
 from runtime_cpu.description import INLET_OF, Block, Decoder, Inlet, Linear
-from runtime_cpu.errors import require
+from runtime_cpu.errors import InputError, require
 
 _ROWS_AT_ONCE = 1024
 
@@ -117,10 +117,10 @@ def _refuse_unknown_tensors(architecture: Architecture, weights: Weights) -> Non
     norms = [family.final_norm, *(f"{block}.{name}" for block in blocks for name in family.norms.values())]
     needed = {f"{name}.weight" for name in (family.embedding, family.positions, *linears, *norms) if name}
     known = {f"{family.head}.weight", *(f"{name}.bias" for name in linears + norms * family.layer_norm)}
-    for name in sorted(weights.names - needed - known):
-        require(False, f"the checkpoint's tensor {name} belongs to no feature that we implement")
-    for name in sorted(needed - weights.names):
-        require(False, f"the checkpoint has no tensor {name}")
+    if unknown := weights.names - needed - known:
+        raise InputError(f"the checkpoint's tensor {min(unknown)} belongs to no feature that we implement")
+    if missing := needed - weights.names:
+        raise InputError(f"the checkpoint has no tensor {min(missing)}")
 
 
 def read_original(architecture: Architecture, weights: Weights) -> Decoder:

@@ -76,7 +76,6 @@ def _of_file(path: Path) -> Iterable[Passage]:
 def _load(what: str, path: str, **options: Any) -> Iterator[Passage]:
     import datasets
 
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request that only counts us
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
     with reading(what):

@@ -35,8 +35,8 @@ def run(options: Options) -> dict[str, Any]:
     device, source = choose_device(options.device), open_source(options.model, options.revision)
     with working_on(device), cluster.joined(device):
         paths, predicted = output_paths(options, source.name), dict[str, dict[str, Any]]()
-        for planner in planners_for(source, options):
-            hollow = planner.hollow(planner.plan())
+        for planner in (planners := planners_for(source, options)):
+            hollow = planner.hollow(planner.draft)
             predicted |= {name: TARGETS[name].predict(hollow) for name in planner.options.targets}
         texts = [
             None if text is None else read_corpus(text, source.vocabulary, source.shape.config, options.seed)
@@ -50,10 +50,12 @@ def run(options: Options) -> dict[str, Any]:
         check_memory(source.shape, source.parameters, options, memory.capacity(device), budget)
         _check_outputs(source, options, paths, sum(entry["file_bytes"] for entry in predicted.values()))
         original = source.read()
-        source = replace(source, shape=replace(source.shape, tied=original.head is None))
+        if source.shape.tied != (tied := original.head is None):  # the tensors overrule config.json
+            source = replace(source, shape=replace(source.shape, tied=tied))
+            planners = planners_for(source, options)
         key = _key(source, options, [str(device), budget, cluster.world()], filter(None, texts))
         with workspace(next(iter(paths.values())), key) as work, memory.limited_to(budget, work.folder):
-            return _export(source, original, options, texts, paths, work)
+            return _export(source, original, planners, options, texts, paths, work)
 
 
 def planners_for(source: Source, options: Options) -> list[Planner]:
@@ -106,25 +108,23 @@ def _key(source: Source, options: Options, setting: list[Any], texts: Iterable[C
 def _export(
     source: Source,
     original: Decoder,
+    planners: list[Planner],
     options: Options,
     texts: list[Corpus | None],
     paths: dict[str, Path],
     work: Workspace,
 ) -> dict[str, Any]:
-    planners = planners_for(source, options)
-    unchanged = [planner.unchanged() for planner in planners]
-
     def write() -> dict[str, Tensor]:
-        count = EFFORTS["none" if all(unchanged) else options.effort].written_windows
+        count = EFFORTS["none" if all(planner.unchanged for planner in planners) else options.effort].written_windows
         return {"windows": write_windows(original, source.vocabulary, count, options.seed)}
 
     calibration = texts[0] or split(here(work.once("text", write)["windows"]), options.seed)
     compression = Compression(original, planners[0], calibration.training, (texts[1] or calibration).training, work)
     bundles, decoders = dict[str, Bundle](), {}
-    for planner, as_it_is in zip(planners, unchanged, strict=True):
+    for planner in planners:
         key = planner.stock, repr(planner.options.settings())
         if key not in decoders:
-            decoders[key] = original if as_it_is else compression.run(planner, planner.options.targets[0])
+            decoders[key] = original if planner.unchanged else compression.run(planner, planner.options.targets[0])
         decoder = decoders[key]
         validate(decoder)
         bundles |= dict.fromkeys(planner.options.targets, planner.bundle(decoder))

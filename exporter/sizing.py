@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
 
 from exporter.layout import Layout
 from exporter.options import DEFAULT_BITS, Options
@@ -43,10 +43,15 @@ class Planner:
         biased = fitted and not self.stock and not layout.unchanged(self.shape.config)
         return self.bundle(stand_in(self.shape.config, layout, hollow_matrix, biased))
 
+    @cached_property
+    def draft(self) -> Layout:
+        """The plan before anything is measured."""
+        return self.plan()
+
+    @property
     def unchanged(self) -> bool:
         """Whether the source is to be written as it is."""
-        layout = self.plan()
-        return layout == self.shape.factored or layout.unchanged(self.shape.config)
+        return self.draft == self.shape.factored or self.draft.unchanged(self.shape.config)
 
     def file_bytes(self, layout: Layout) -> int:
         """Of the largest output."""
@@ -81,7 +86,9 @@ class Planner:
             budget = budget if low < budget < high else (low + high) // 2
         return best[1]
 
-    def _stock_at_bits(self, smallest: Layout, floor: int, losses: Any, rows_loss: RowsLoss | None) -> Layout:
+    def _stock_at_bits(
+        self, smallest: Layout, floor: int, losses: list[dict[str, LossModel]] | None, rows_loss: RowsLoss | None
+    ) -> Layout:
         """The bytes of llama.cpp's usual type for those bits, with the tables at 4 bits or more."""
         bits, config = self.options.bits or DEFAULT_BITS, self.shape.config
         if bits == 16:

@@ -75,9 +75,6 @@ class _Adapter(TemplateLM):
 
 def run_tasks(model: Model, tasks: list[str], limit: int | None) -> dict[str, dict[str, float]]:
     """Each task is one of lm-eval's names, or the path of a task's YAML file."""
-    import datasets
-
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     manager = TaskManager(include_defaults=not all(Path(task).is_file() for task in tasks))
     with reading(f"the tasks {', '.join(tasks)}"), redirect_stdout(sys.stderr):
         found = lm_eval.simple_evaluate(

@@ -22,17 +22,23 @@ _ROWS_OF_LOGITS = 256
 Rates = tuple[list[Tensor], float]
 
 
-class Teacher:
-    """The original's predictions on the training windows, kept as what its head reads, and computed once."""
+class Recording:
+    """The original's predictions on the training windows, kept as what its head reads."""
 
-    def __init__(self, original: Decoder, windows: Tensor, steps: int, seed: int, work: Workspace) -> None:
+    def __init__(self, original: Decoder, windows: Tensor, steps: int, work: Workspace) -> None:
         self.ends, self.windows = EndsNet(original, fast_dtype()), cluster.mine(windows[: max(steps, cluster.world())])
         self.features = final_features(self.ends, self.windows, "Recording the original", work)
-        self.seed = seed
-        self.start_over()
 
-    def start_over(self) -> None:
-        self._generator, self._queue = seeded(self.seed), list[int]()
+    def logits(self, window: int, tokens: slice = slice(None)) -> Tensor:
+        return self.ends.logits(here(self.features[window, tokens]))
+
+
+class Teacher:
+    """Takes one model through a recording, over all its stages of training."""
+
+    def __init__(self, recording: Recording, seed: int) -> None:
+        self.windows, self.logits, self.seed = recording.windows, recording.logits, seed
+        self._generator, self._queue = seeded(seed), list[int]()
 
     def lessons(self, count: int) -> list[int]:
         """The next windows to train on. None comes twice before every one has come."""
@@ -45,8 +51,9 @@ class Teacher:
 def _kl_gradient(student: EndsNet, teacher: Teacher, window: int, features: Tensor) -> Tensor:
     """The gradient of KL at the logits is the difference of the two distributions, so the loss is never formed."""
     slopes = []
-    for ours, theirs in zip(*(x.split(_ROWS_OF_LOGITS) for x in (features[0], teacher.features[window])), strict=True):
-        difference = student.logits(ours).softmax(-1).sub_(teacher.ends.logits(here(theirs)).softmax(-1))
+    for start in range(0, features.shape[1], _ROWS_OF_LOGITS):
+        tokens = slice(start, start + _ROWS_OF_LOGITS)
+        difference = student.logits(features[0, tokens]).softmax(-1).sub_(teacher.logits(window, tokens).softmax(-1))
         slopes.append(difference @ student.head)
     return torch.cat(slopes)[None]
 
@@ -61,7 +68,7 @@ def _survey(student: Student, teacher: Teacher) -> tuple[float, list[Rates]]:
     hooks, divergences = [linear.register_forward_hook(note) for linear in student.linears()], []
     for window in (at % len(teacher.windows) for at in range(_SURVEYED)):
         ours = student.ends.logits(student(teacher.windows[window, None])[0]).float().log_softmax(-1)
-        theirs = teacher.ends.logits(here(teacher.features[window])).float().log_softmax(-1)
+        theirs = teacher.logits(window).float().log_softmax(-1)
         divergences.append(functional.kl_div(ours, theirs, reduction="batchmean", log_target=True).item())
     for hook in hooks:
         hook.remove()

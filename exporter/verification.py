@@ -88,14 +88,13 @@ def failure(figures: dict[str, Any], options: Options) -> str | None:
     else:
         problem = f"the KL divergence is {divergence:.3g}, over --max-kl {options.max_kl}"
     stock = "llama.cpp" in options.targets
-    changes = (
-        ["a larger --size"]
-        if options.planned
-        else ["more --bits"]
-        if stock
-        else ["more --bits", "a lower --ratio", "--size in their place"]
-    )
-    changes += ["a lower --kv-ratio"] * (options.cache_removed > 0 and not stock) + ["more --effort"] * (
-        options.effort != "max"
-    )
-    return f"{problem}. Try {', or '.join(changes)}"
+    factored = not (options.planned or stock)
+    changes = {
+        "a larger --size": options.planned,
+        "more --bits": not options.planned,
+        "a lower --ratio": factored,
+        "--size in their place": factored,
+        "a lower --kv-ratio": options.cache_removed > 0 and not stock,
+        "more --effort": options.effort != "max",
+    }
+    return f"{problem}. Try {', or '.join(change for change, helps in changes.items() if helps)}"

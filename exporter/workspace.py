@@ -25,10 +25,10 @@ class Workspace:
     folder: Path
 
     def __truediv__(self, name: str) -> "Workspace":
-        (self.folder / name).mkdir(exist_ok=True)
         return Workspace(self.folder / name)
 
     def save(self, name: str | int, tensors: Tensors) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
         draft = self.folder / "draft"
         try:
             save_file({key: value.detach().contiguous() for key, value in tensors.items()}, draft)
@@ -41,7 +41,8 @@ class Workspace:
         return load_file(self.folder / str(name))
 
     def discard(self) -> None:
-        shutil.rmtree(self.folder)
+        if self.folder.exists():
+            shutil.rmtree(self.folder)
 
     def _everywhere(self, name: str) -> bool:
         return int(cluster.total(torch.tensor(int((self.folder / name).exists())))) == cluster.world()
