@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -97,3 +98,9 @@ def test_running_imports_neither_torch_nor_numba(gguf_path):
         "print({'torch', 'numba', 'transformers'} & set(sys.modules))"
     )
     assert command("python", "-c", script, gguf_path).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("program", ["svdllm", "svdllm-export"])
+def test_version_and_short_help(program):
+    assert command(program, "--version").stdout == version("svdllm-export") + "\n"
+    assert command(program, "-h").stdout == command(program, "--help").stdout != ""

@@ -9,6 +9,7 @@ import typer
 
 from exporter import GateError
 from exporter.cli import bench, evaluate, export, inspect, run, sdk
+from exporter.cli.shared import Version
 from runtime_cpu.errors import InputError
 
 
@@ -23,7 +24,7 @@ def _main(commands: dict[str, Callable[..., Any]], **settings: Any) -> None:
     for name, command in commands.items():
         app.command(name)(command)
     try:
-        app()
+        app(help_option_names=["-h", "--help"])
     except InputError as error:
         _fail(2, error)
     except (GateError, OSError) as error:
@@ -36,6 +37,10 @@ def svdllm_export() -> None:
     _main({"svdllm-export": export.command})
 
 
+def _about(_version: Version = False) -> None:
+    """Run, score, time, inspect and ship the models that svdllm-export writes."""
+
+
 def svdllm() -> None:
     commands: dict[str, Callable[..., Any]] = {
         "run": run.command,
@@ -44,6 +49,4 @@ def svdllm() -> None:
         "inspect": inspect.command,
         "sdk": sdk.command,
     }
-    _main(
-        commands, help="Run, score, time, inspect and ship the models that svdllm-export writes.", no_args_is_help=True
-    )
+    _main(commands, callback=_about, no_args_is_help=True)

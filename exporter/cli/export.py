@@ -12,7 +12,19 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from exporter import GateError, export
-from exporter.cli.shared import Bits, Json, KvRatio, Overwrite, Ratio, Rows, megabytes, model_rows, show, speed_row
+from exporter.cli.shared import (
+    Bits,
+    Json,
+    KvRatio,
+    Overwrite,
+    Ratio,
+    Rows,
+    Version,
+    megabytes,
+    model_rows,
+    show,
+    speed_row,
+)
 from exporter.options import DEFAULT_MODEL
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -54,10 +66,11 @@ def command(
     dry_run: Annotated[bool, Option("--dry-run", help="Predict the sizes without compressing.")] = False,
     overwrite: Overwrite = False,
     as_json: Json = False,
+    version: Version = False,
 ) -> None:
     """Factor and quantize a language model. With none of --bits, --ratio and --size, it gets 4 bits per weight."""
     options = {**context.params, "target": target or "gguf"}
-    del options["as_json"]
+    del options["as_json"], options["version"]
     _prepare_process()
     try:
         summary = export(**options)

@@ -6,8 +6,20 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("svdllm-export"))
+        raise Exit
+
+
+Version = Annotated[
+    bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+]
 File = Annotated[Path, Argument(help="An exported file or folder.", show_default=False)]
 Threads = Annotated[int | None, Option(help="Default: the fast cores. Never more than there are processors.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
