@@ -1,6 +1,6 @@
 """Stream a reply from an exported folder, with nothing installed but onnxruntime-genai.
 
-python genai_chat.py SmolLM2-135M-Instruct-2bit-onnx "What is the capital of France?"
+python genai_chat.py SmolLM2-135M-Instruct-2bit-onnx "What is the capital of France?" [--greedy]
 """
 
 import json
@@ -13,12 +13,15 @@ import onnxruntime_genai as genai
 
 MAX_NEW_TOKENS = 512
 
-folder, question = sys.argv[1:]
+folder, question, *flags = sys.argv[1:]
 model = genai.Model(folder)
 tokenizer = genai.Tokenizer(model)
 prompt = tokenizer.apply_chat_template(json.dumps([{"role": "user", "content": question}]), add_generation_prompt=True)
 
-generator = genai.Generator(model, genai.GeneratorParams(model))
+settings = genai.GeneratorParams(model)
+if "--greedy" not in flags:  # a small model that always takes its likeliest token tends to loop
+    settings.set_search_options(do_sample=True, repetition_penalty=1.1)
+generator = genai.Generator(model, settings)
 generator.append_tokens(tokenizer.encode(prompt))
 stream = tokenizer.create_stream()
 for _ in range(MAX_NEW_TOKENS):

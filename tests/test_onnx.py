@@ -124,7 +124,7 @@ def test_damaged_folder_is_refused(onnx_path, tmp_path, name):
 def test_genai_example_replies(onnx_path):
     example = Path(__file__).parent.parent / "examples/genai_chat.py"
     reply = subprocess.run(
-        [sys.executable, example, onnx_path, "the quick"], capture_output=True, text=True, check=True
+        [sys.executable, example, onnx_path, "the quick", "--greedy"], capture_output=True, text=True, check=True
     )
     assert reply.stdout.startswith(
         "".join(runtime_cpu.load(onnx_path).reply("the quick", max_new_tokens=5, temperature=0))

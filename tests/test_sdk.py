@@ -149,8 +149,8 @@ def test_chat_example(sdk, gguf_path):
     if not (EXAMPLES / "chat/node_modules").is_dir() or not shutil.which("node"):
         pytest.skip("run npm install in examples/chat")
     ids = runtime_cpu.load(gguf_path).encode_chat([{"role": "user", "content": "the naïve 猫"}])
-    reply = output_of("node", EXAMPLES / "chat/chat.js", sdk / LIBRARY, gguf_path, "the naïve 猫", 20)
-    assert reply == greedy(gguf_path, ids, 20) != b""
+    reply = output_of("node", EXAMPLES / "chat/chat.js", sdk / LIBRARY, gguf_path, "the naïve 猫", 20, 0)
+    assert reply == greedy(gguf_path, ids, 20) + b"\n" != b"\n"
 
 
 def test_android_objects_link_for_16_kb_pages(tmp_path):

@@ -1,10 +1,11 @@
-// node chat.js libsvdllm.so MODEL.gguf "message": from chat text to reply text. The GGUF file holds everything.
+// node chat.js libsvdllm.so MODEL.gguf "message" [TOKENS [TEMPERATURE]]: from chat text to reply text.
+// The GGUF file holds everything.
 import { inflateSync } from "node:zlib";
 import { Template } from "@huggingface/jinja";
 import { Tokenizer } from "@huggingface/tokenizers";
 import koffi from "koffi";
 
-const [library, path, message, limit = 256] = process.argv.slice(2);
+const [library, path, message, limit = 256, temperature = 0.7] = process.argv.slice(2);
 const native = koffi.load(library);
 koffi.struct("sampling", { temperature: "float", top_k: "int32_t", top_p: "float", repeat_penalty: "float" });
 
@@ -45,12 +46,14 @@ const prompt = new Template(entry(model, "tokenizer.chat_template").toString()).
 });
 
 const context = newContext(model, 0, 0);
+const sampling = { temperature: Number(temperature), top_k: 40, top_p: 0.95, repeat_penalty: 1.5 }; // as `svdllm run`
 let ids = tokenizer.encode(prompt, { add_special_tokens: false }).ids; // the template writes its own
 for (let count = 0; count < limit; count++) {
   feed(context, ids, ids.length);
-  ids = [sample(context, { temperature: 0, top_k: 0, top_p: 1, repeat_penalty: 0 })];
+  ids = [sample(context, sampling)];
   if (isStop(model, ids[0])) break;
   process.stdout.write(tokenText(model, ids[0]));
 }
+process.stdout.write("\n");
 native.func("void svdllm_context_free(void *)")(context);
 native.func("void svdllm_close(void *)")(model);
