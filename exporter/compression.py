@@ -70,7 +70,8 @@ class Compression:
     def _plan(self, planner: Planner) -> Layout:
         losses, rows_loss = self._found.losses(), predict_tables(self._original, self._found.table, planner.stock)
         layout = planner.plan(losses, rows_loss)
-        if not planner.by_bytes and planner.gain_from_size(layout, losses, rows_loss) > _WORTH_ADVISING:
+        could_take_size = planner.weights == "packed" and not planner.by_bytes
+        if could_take_size and planner.gain_from_size(layout, losses, rows_loss) > _WORTH_ADVISING:
             size = planner.file_bytes(layout) / 1e6
             self.advice = f"--size {size:.3g}MB, in place of --bits and --ratio, should give a clearly better model"
         return layout

@@ -31,8 +31,12 @@ class Planner:
     """Wraps a decoder with the model's name, vocabulary and settings."""
 
     @property
+    def weights(self) -> str:
+        return TARGETS[self.options.targets[0]].weights
+
+    @property
     def stock(self) -> bool:
-        return TARGETS[self.options.targets[0]].weights == "stock"
+        return self.weights == "stock"
 
     @property
     def by_bytes(self) -> bool:

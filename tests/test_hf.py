@@ -98,3 +98,9 @@ def test_inspect_reads_no_weights_and_damage_is_named(folder, tmp_path):
     save_file(tensors | {"layers.0.up.0.weight": np.vstack([weight, weight[:1]])}, shard)
     with pytest.raises(InputError, match="bad shape"):
         inspect(shard.parent)
+
+
+def test_size_is_advised_only_where_it_is_accepted(export, monkeypatch):
+    monkeypatch.setattr(compression, "_WORTH_ADVISING", 0)
+    assert "--size" in export(bits=16)["advice"]
+    assert export(target="hf", ratio=0.2)["advice"] is None
