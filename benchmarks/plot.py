@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 
 HERE = Path(__file__).parent
 ORIGINAL = 20.48
-STOCK_FILE = 78.0, 21.47  # from stock_check.py
+STOCK_FILE = 78.0, 21.33  # from stock_check.py
 # MB and WikiText-2 perplexity. docs/benchmarks.md says how they were measured.
 LLAMA_CPP = {
     "IQ2_XXS*": (69.7, 38.5),

@@ -14,13 +14,14 @@ import numpy as np
 
 from quant.matrix import Matrix
 from runtime_cpu.description import Decoder
+from runtime_cpu.engine import Engine
 from runtime_cpu.errors import require
 from runtime_cpu.model import Model
 from runtime_cpu.native import kernels
 from runtime_cpu.team import address
 
 _BANDWIDTH_BYTES = 1 << 29
-_CHECKED_TOKENS = 8
+_CHECKED_TOKENS = 16
 Feed = tuple[int, int]
 """The start and stop of the positions that are fed at once."""
 TOLERANCE = 0.2  # our kernels agree exactly, ONNX Runtime's to about 0.04, and gibberish scores above 1
@@ -52,6 +53,20 @@ def logit_error(logits: np.ndarray, reference: np.ndarray) -> float:
 
 def random_ids(vocab: int, count: int) -> list[int]:
     return np.random.default_rng(0).integers(vocab, size=count).tolist()
+
+
+def likely_text(engine: Engine, count: int) -> tuple[list[int], np.ndarray]:
+    """Distinct tokens that the model itself finds likeliest, and the logits after each, from decoding them one by one.
+
+    Runtimes are compared on these. After random tokens, a 2-bit model can blow one rounding up into other logits.
+    """
+    ids, rows = [engine.vocab // 64], []
+    for position in range(count):
+        rows.append(logits := engine.feed(ids[-1:], position, 1)[0])
+        unused = logits.copy()
+        unused[ids] = -np.inf
+        ids.append(int(unused.argmax()))
+    return ids[:count], np.stack(rows)
 
 
 def timed_feeds(workload: Workload) -> list[Feed]:
@@ -87,9 +102,8 @@ def measure_latency(model: Model, workload: Workload) -> dict[str, Any]:
         return time.perf_counter() - began
 
     with model.borrowed_cache():
-        checked = ids[:_CHECKED_TOKENS]
+        checked, one_by_one = likely_text(engine, min(_CHECKED_TOKENS, workload.context))
         together = engine.feed(checked, 0, len(checked))
-        one_by_one = np.concatenate([engine.feed([token], at, 1) for at, token in enumerate(checked)])
         figures = latency_figures(workload, [timed(*feed) for feed in timed_feeds(workload)])
     return {
         "engine": engine.name,

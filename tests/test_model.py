@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from runtime_cpu import InputError, cores
 from runtime_cpu.loading import open_bundle
 from runtime_cpu.sampling import Sampler
+from targets.latency import Workload, likely_text, measure_latency
 from tests import tiny
 
 
@@ -125,3 +126,15 @@ def test_the_repeat_penalty_applies_only_when_sampling():
     cold, greedy = Sampler(0.01, 0, 1, 3, 0), Sampler(0, 0, 1, 3, 0)
     assert [cold(logits) for _ in range(5)] == [0, 1, 2, 0, 0]
     assert [greedy(logits) for _ in range(3)] == [0, 0, 0]
+
+
+def test_bench_verifies_on_likely_text_and_catches_a_wrong_cache(monkeypatch):
+    model = open_bundle(tiny.random_bundle(), 1, 32)
+    ids, logits = likely_text(model.engine, 16)
+    assert len(set(ids)) == 16
+    assert np.array_equal(logits, model.logits(ids))
+    assert all(set(np.flatnonzero(row > row[ids[at]])) <= set(ids[:at]) for at, row in enumerate(logits[:-1], 1))
+    assert measure_latency(model, Workload(16, 4, repeats=1))["verified"]
+    feed = model.engine.feed
+    monkeypatch.setattr(model.engine, "feed", lambda ids, _position, keep: feed(ids, 0, keep))
+    assert not measure_latency(model, Workload(16, 4, repeats=1))["verified"]

@@ -16,7 +16,7 @@ from runtime_cpu.loading import inspect, target_of
 from targets.devices.payload import RUNNER, Payload, prepare
 from targets.devices.sensors import read_sensors, sensor_figures
 from targets.devices.transports import Adb, DeviceError, Transport
-from targets.latency import TOLERANCE, Workload, latency_figures, logit_error, random_ids, timed_feeds
+from targets.latency import TOLERANCE, Workload, latency_figures, likely_text, logit_error, random_ids, timed_feeds
 
 _CHECKED_PROMPT, _CHECKED_STEPS = 21, 3
 _KERNEL_TOLERANCE = 0.03
@@ -68,7 +68,7 @@ class _Visit:
         count = min(_CHECKED_PROMPT + _CHECKED_STEPS, model_figures["max_context"])
         checked = [(0, count - _CHECKED_STEPS), *((at, at + 1) for at in range(count - _CHECKED_STEPS, count))]
         host = runtime_cpu.load(self._model, context=count).engine
-        ids = random_ids(host.vocab, max(workload.context, count))
+        ids = likely_text(host, count)[0] + random_ids(host.vocab, workload.context)
         wanted = np.concatenate([host.feed(ids[start:stop], start, 1) for start, stop in checked])
         del host
         feeds = [(*feed, 1) for feed in checked] + [(*feed, 0) for feed in timed_feeds(workload) if not emulated]
