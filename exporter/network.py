@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
@@ -18,6 +17,7 @@ from torch.nn import functional
 from exporter import cluster
 from exporter.attention import AttentionNet
 from exporter.devices import array, halves, tensor
+from quant import bfloat16
 from quant.matrix import Matrix
 from quant.rotation import kronecker_factors
 from quant.solvers.products import linear
@@ -83,7 +83,7 @@ class InletNet(Multiplier):
 class MatrixNet(nn.Module):
     def __init__(self, matrix: Matrix, dtype: torch.dtype, rotated: bool = False) -> None:
         super().__init__()
-        self.matrix, self.scales = matrix, Multiplier(matrix.scales)
+        self.matrix, self.scales = matrix, Multiplier(matrix.row_scales())
         self.dtype, self.rotated = dtype, rotated
         self.shard: Tensor | None = None
 
@@ -110,7 +110,7 @@ class MatrixNet(nn.Module):
         return values.float() * self.scales.value()[:, None]
 
     def describe(self) -> Matrix:
-        return replace(self.matrix, scales=array(self.scales.value()).astype(bfloat16))
+        return replace(self.matrix, scales=bfloat16.encode(array(self.scales.value())))
 
 
 class LinearNet(nn.Module):

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from ml_dtypes import bfloat16
 
 from exporter.layout import POSITIONS_FORMAT, Band, Form, Layout, needs_rotation
+from quant import bfloat16
 from quant.formats import FLOAT16, TILE_ROWS
 from quant.matrix import AnyFormat, Matrix
 from runtime_cpu.description import Block, Config, Decoder, Inlet, Latent, Linear
@@ -18,7 +18,7 @@ MatrixMaker = Callable[[AnyFormat, int, int], Matrix]
 def hollow_matrix(number_format: AnyFormat, rows: int, columns: int) -> Matrix:
     """Has a size but takes no memory."""
     codes = np.broadcast_to(np.uint8(0), number_format.codes_shape(rows, columns))
-    return Matrix(number_format, codes, np.broadcast_to(bfloat16(0), rows))
+    return Matrix(number_format, codes, np.broadcast_to(np.zeros((), bfloat16.DTYPE), rows))
 
 
 def random_matrices(seed: int) -> MatrixMaker:
@@ -32,9 +32,9 @@ def random_matrices(seed: int) -> MatrixMaker:
         codes = pages(math.prod(shape)).reshape(shape)  # aligned, as in a file
         for tile in codes:
             tile[:] = random.bit_generator.random_raw(tile.size // 8).view(np.uint8).reshape(tile.shape)
-        spread = Matrix(number_format, codes[:1], np.ones(TILE_ROWS)).dense().std()
+        spread = Matrix(number_format, codes[:1], bfloat16.encode(np.ones(TILE_ROWS))).dense().std()
         scales = random.uniform(0.5, 1, rows) / (spread * columns**0.5)
-        return Matrix(number_format, codes, scales.astype(bfloat16))
+        return Matrix(number_format, codes, bfloat16.encode(scales))
 
     return make
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 from exporter.cluster import Tensors
 from exporter.workspace import Workspace
+from quant import bfloat16
 from quant.matrix import Matrix
 from runtime_cpu.description import Block, Config
 from runtime_cpu.gguf_schema import Parts, block_tensors, matrix_tensors
@@ -18,7 +18,7 @@ from runtime_cpu.gguf_schema import Parts, block_tensors, matrix_tensors
 
 def as_tensors(arrays: Iterable[tuple[str, NDArray]]) -> Tensors:
     def convert(values: NDArray) -> torch.Tensor:
-        if values.dtype == bfloat16:
+        if values.dtype == bfloat16.DTYPE:
             return convert(values.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(np.require(values, requirements=["C", "W"]))
 
@@ -27,7 +27,9 @@ def as_tensors(arrays: Iterable[tuple[str, NDArray]]) -> Tensors:
 
 def as_parts(tensors: Tensors) -> Parts:
     def convert(values: torch.Tensor) -> NDArray:
-        return values.view(torch.int16).numpy().view(bfloat16) if values.dtype == torch.bfloat16 else values.numpy()
+        if values.dtype != torch.bfloat16:
+            return values.numpy()
+        return values.view(torch.int16).numpy().view(bfloat16.DTYPE)
 
     return Parts({name: convert(values) for name, values in tensors.items()}, stock_formats=True)
 

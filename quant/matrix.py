@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
+from quant import bfloat16
 from quant.formats import FLOAT16, TILE_ROWS, Format
 from quant.ggml import BlockFormat
 
@@ -49,7 +49,7 @@ class Matrix:
             levels = (values + number_format.zero).astype(np.uint8).reshape(*blocks, 4, 8)
             codes = number_format.encode(levels).transpose(0, 2, 4, 1, 3)
         codes = np.ascontiguousarray(codes).reshape(blocks[0], -1, number_format.bits, 64)
-        return cls(number_format, codes, scales.astype(bfloat16))
+        return cls(number_format, codes, bfloat16.encode(scales))
 
     @classmethod
     def from_floats(cls, weights: NDArray) -> Self:
@@ -82,16 +82,19 @@ class Matrix:
             levels = self.format.decode(self.groups())
         return levels.reshape(self.rows, self.columns)
 
+    def row_scales(self) -> NDArray[np.float32]:
+        return bfloat16.decode(self.scales)
+
     def dense(self) -> NDArray[np.float32]:
         """The reference decoding."""
-        return (self.levels().astype(np.float32) - np.float32(self.format.zero)) * self.scales.astype("f4")[:, None]
+        return (self.levels().astype(np.float32) - np.float32(self.format.zero)) * self.row_scales()[:, None]
 
     def take(self, rows: NDArray) -> NDArray[np.float32]:
         """Some rows of the reference decoding, at the cost of their tiles alone."""
         tiles, places = np.unique(rows // TILE_ROWS, return_inverse=True)
         few = type(self)(self.format, self.codes[tiles], self.scales.reshape(-1, TILE_ROWS)[tiles].ravel())
         levels = few.levels()[places * TILE_ROWS + rows % TILE_ROWS].astype(np.float32)
-        return (levels - np.float32(self.format.zero)) * self.scales[rows].astype("f4")[:, None]
+        return (levels - np.float32(self.format.zero)) * bfloat16.decode(self.scales[rows])[:, None]
 
     def cut(self, start: int, stop: int) -> Self:
         """A view of whole tiles of rows."""

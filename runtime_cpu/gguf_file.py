@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField, ReaderTensor
-from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
+from quant import bfloat16
 from runtime_cpu.description import Bundle
 from runtime_cpu.errors import InputError, require
 from runtime_cpu.gguf_schema import ARCHITECTURE, to_bundle
@@ -17,7 +17,7 @@ TENSOR_TYPES = {
     GGMLQuantizationType.I8: np.dtype(np.uint8),  # GGUF has no unsigned tensors
     GGMLQuantizationType.I32: np.dtype(np.int32),
     GGMLQuantizationType.F16: np.dtype(np.float16),
-    GGMLQuantizationType.BF16: np.dtype(bfloat16),
+    GGMLQuantizationType.BF16: bfloat16.DTYPE,
     GGMLQuantizationType.F32: np.dtype(np.float32),
 }
 MAX_ENTRIES = 1 << 17

@@ -8,9 +8,9 @@ from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
+from quant import bfloat16
 from quant.formats import FORMATS
 from quant.ggml import BLOCK_FORMATS
 from quant.matrix import Matrix
@@ -153,7 +153,7 @@ class Parts:
         found = [entry for entry in self._formats if f"{name}.{entry.name}" in self.left]
         require(found, f"{name} has no codes in a known number format")
         codes, scales = self.take(f"{name}.{found[0].name}"), self.take(f"{name}.scale")
-        require(codes.ndim == 4 and scales.dtype == bfloat16, f"{name} is not a packed matrix")
+        require(codes.ndim == 4 and scales.dtype == bfloat16.DTYPE, f"{name} is not a packed matrix")
         return Matrix(found[0], codes, scales)
 
     def matrices(self, name: str) -> Table:

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from quant import bfloat16
 from quant.formats import FLOAT16, STEP_COLUMNS, TILE_ROWS
 from quant.matrix import Matrix
 from runtime_cpu.description import Block, Bundle, Config, Decoder, Inlet, Latent, Linear
@@ -70,7 +70,7 @@ class _Tensors(Sequence[Block]):
             rows, columns = file.get_slice(name).get_shape()
         require(rows % TILE_ROWS == 0 and columns % STEP_COLUMNS == 0, f"{name} has a bad shape")
         shape = FLOAT16.codes_shape(rows, columns)
-        return Matrix(FLOAT16, pages(math.prod(shape)).reshape(shape), np.zeros(rows, bfloat16))
+        return Matrix(FLOAT16, pages(math.prod(shape)).reshape(shape), np.zeros(rows, bfloat16.DTYPE))
 
     def __len__(self) -> int:
         return len(self._stored["ranks"])

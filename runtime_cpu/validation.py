@@ -1,9 +1,9 @@
 """Check that a decoder's arrays fit its config. The kernels use raw pointers and check nothing themselves."""
 
 import numpy as np
-from ml_dtypes import bfloat16
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from quant import bfloat16
 from quant.formats import STEP_COLUMNS, TILE_ROWS
 from quant.matrix import Matrix
 from runtime_cpu.description import ACTIVATIONS, INLET_OF, Block, Config, Decoder, Linear, Table
@@ -59,7 +59,7 @@ def validate(decoder: Decoder) -> None:
         _block(f"block {index}", block, config)
 
 
-def _array(name: str, array: NDArray, dtype: type, *shape: int) -> None:
+def _array(name: str, array: NDArray, dtype: DTypeLike, *shape: int) -> None:
     require(
         array.dtype == dtype and array.shape == shape and array.size and array.flags.c_contiguous,
         f"{name} is {array.dtype}{list(array.shape)}, not {np.dtype(dtype)}{list(shape)}",
@@ -69,7 +69,7 @@ def _array(name: str, array: NDArray, dtype: type, *shape: int) -> None:
 def _matrix(name: str, matrix: Matrix, rows: int, columns: int) -> None:
     require(rows % TILE_ROWS == 0 and columns % STEP_COLUMNS == 0 and columns <= MAX_WIDTH, f"{name} has a bad shape")
     _array(name, matrix.codes, np.uint8, *matrix.format.codes_shape(rows, columns))
-    _array(f"the scale of {name}", matrix.scales, bfloat16, rows)
+    _array(f"the scale of {name}", matrix.scales, bfloat16.DTYPE, rows)
 
 
 def _table(name: str, table: Table, config: Config) -> None:

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quant import e8p
+from quant import bfloat16, e8p
 from quant.formats import E8P, FLOAT16, FORMATS
 from quant.matrix import Matrix
 from quant.rotation import rotate
@@ -55,7 +55,7 @@ def test_gaussian_error_is_as_the_table_says(entry):
 @given(st.sampled_from(QUANTIZED), st.integers(1, 4), st.integers(1, 5), seeds)
 def test_random_bytes_unpack_and_pack_to_themselves(entry, tiles, steps, seed):
     codes = np.random.default_rng(seed).integers(256, size=(tiles, steps, entry.bits, 64), dtype=np.uint8)
-    values = Matrix(entry, codes, np.ones(16 * tiles)).dense()
+    values = Matrix(entry, codes, bfloat16.encode(np.ones(16 * tiles))).dense()
     assert np.array_equal(Matrix.pack(entry, values, np.ones(16 * tiles)).codes, codes)
 
 
@@ -66,6 +66,13 @@ def test_layout_is_as_specified():
     codes = Matrix.pack(FORMATS["int4"], values, np.ones(32)).codes
     assert codes[1, 1, 2, 4 * 3 + 1] == 0xF0
     assert np.count_nonzero(codes) == 1
+
+
+def test_bfloat16_rounds_as_pytorch_does():
+    uppers, lowers = np.arange(1 << 16, dtype=np.uint32) << 16, np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    values = (uppers[:, None] | lowers).view(np.float32)
+    wanted = torch.from_numpy(values).bfloat16().float().numpy()
+    assert np.array_equal(bfloat16.decode(bfloat16.encode(values)), wanted, equal_nan=True)
 
 
 def test_bfloat16_weights_of_any_size_are_stored_exactly():

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from exporter.stand_in import random_matrices
+from quant import bfloat16
 from quant.formats import E8P, FLOAT16, FORMATS
 from quant.matrix import Matrix
 from quant.rotation import hartley, power_of_two, rotate
@@ -75,7 +76,7 @@ def test_product_matches_the_numpy_decoder(isa, name, tiles, steps, tokens, seed
 @every_isa
 def test_every_e8p_code_decodes_exactly(isa):
     codes = np.arange(65536, dtype="<u2").view(np.uint8).reshape(-1, 1, 64, 2).transpose(0, 1, 3, 2).copy()
-    matrix = Matrix.pack(E8P, Matrix(E8P, codes, np.ones(16384)).dense(), np.ones(16384))
+    matrix = Matrix.pack(E8P, Matrix(E8P, codes, bfloat16.encode(np.ones(16384))).dense(), np.ones(16384))
     assert np.array_equal(multiply(isa, matrix, 127 * np.eye(32, dtype=np.float32)), 127 * matrix.dense().T)
 
 

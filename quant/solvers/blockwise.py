@@ -2,9 +2,9 @@
 
 import numpy as np
 import torch
-from ml_dtypes import bfloat16
 from torch import Tensor
 
+from quant import bfloat16
 from quant.formats import TILE_ROWS
 from quant.ggml import BlockFormat
 from quant.ggml_packing import PACKINGS
@@ -88,4 +88,4 @@ class BlockRounder:
         steps = self._scales.cpu().numpy().astype(np.int16).reshape(2, len(levels), -1)
         blocks = np.hstack([field.astype(np.uint8) for field in self._packing.fields(levels, steps, halves)])
         tiles = blocks.reshape(len(self._levels) // TILE_ROWS, TILE_ROWS, -1, blocks.shape[1]).transpose(0, 2, 1, 3)
-        return Matrix(self._format, np.ascontiguousarray(tiles), np.ones(len(self._levels), bfloat16))
+        return Matrix(self._format, np.ascontiguousarray(tiles), bfloat16.encode(np.ones(len(self._levels))))

@@ -23,7 +23,7 @@ class Rows:
     def stored(self) -> NDArray:
         matrix, number_format = self.matrix, self.matrix.format
         if isinstance(number_format, BlockFormat):
-            return number_format.scaled(matrix.blocks(), matrix.scales.astype("f4") * self.factors)[self.order]
+            return number_format.scaled(matrix.blocks(), matrix.row_scales() * self.factors)[self.order]
         return (matrix.dense() * self.factors[:, None]).astype("<f2")[self.order]
 
 

@@ -99,7 +99,8 @@ def stored_codes(graph: Graph, matrix: Matrix) -> Codes:
 
 def stored_scales(graph: Graph, matrix: Matrix) -> Value:
     """[rows, 1], in float32."""
-    return graph.once(("scales", id(matrix)), lambda: graph.floats(matrix.scales[:, None]))
+    scales = matrix.scales.view(DataType.BFLOAT16.numpy())[:, None]
+    return graph.once(("scales", id(matrix)), lambda: graph.floats(scales))
 
 
 def stored_halves(graph: Graph, matrix: Matrix) -> Value:
