@@ -13,7 +13,7 @@ from runtime_cpu.description import Bundle
 from runtime_cpu.errors import InputError, require
 from runtime_cpu.gguf_schema import ARCHITECTURE, to_bundle
 
-TENSOR_TYPES = {
+TENSOR_TYPES: dict[GGMLQuantizationType, np.dtype] = {
     GGMLQuantizationType.I8: np.dtype(np.uint8),  # GGUF has no unsigned tensors
     GGMLQuantizationType.I32: np.dtype(np.int32),
     GGMLQuantizationType.F16: np.dtype(np.float16),
