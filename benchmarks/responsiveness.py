@@ -9,7 +9,8 @@ import time
 from functools import partial
 from pathlib import Path
 
-from alternate import Figures, alternate, output_of, print_table
+from alternate import Figures, alternate, print_table
+from commands import timed
 
 import runtime_cpu
 from runtime_cpu.engine import KernelEngine
@@ -21,9 +22,7 @@ TOKENS = 128
 
 
 def command_time(*arguments: str) -> Figures:
-    began = time.perf_counter()
-    output_of(Path(sys.executable).with_name("svdllm"), *arguments)
-    return {"seconds": time.perf_counter() - began}
+    return {"seconds": timed("svdllm", *arguments)[0]}
 
 
 def bench(model: Model) -> Figures:
