@@ -1,4 +1,5 @@
-PYTHON ?= python3
+VERSION := $(shell cat .python-version)
+PYTHON ?= python$(VERSION)
 BIN := .venv/bin
 DEMO := SmolLM2-135M-Instruct-2bit.gguf
 
@@ -6,10 +7,14 @@ DEMO := SmolLM2-135M-Instruct-2bit.gguf
 
 install: .venv/installed
 
-# torch goes in first and pinned, so that no other requirement chooses its version.
-.venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
+IS_RIGHT := -c 'import sys; sys.exit(not sys.version.startswith("$(VERSION)."))' 2> /dev/null
+
+.venv/installed: pyproject.toml .python-version
+	@$(PYTHON) $(IS_RIGHT) || { \
+	  echo "error: this needs Python $(VERSION), and $(PYTHON) is missing or another version." >&2; \
+	  echo "Get it with 'uv python install $(VERSION)', 'pyenv install $(VERSION)' or from python.org," >&2; \
+	  echo "or name it: make PYTHON=/path/to/python$(VERSION)" >&2; exit 1; }
+	$(BIN)/python $(IS_RIGHT) || $(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 

@@ -16,10 +16,10 @@ class Form:
 
     format: AnyFormat
     rank: int | None = None
-    leading: "Form | None" = None
+    leading: Form | None = None
     """The first components of that rank, where they have a format of their own."""
 
-    def segments(self) -> list["Form"]:
+    def segments(self) -> list[Form]:
         if self.leading is None:
             return [self]
         return [self.leading, Form(self.format, (self.rank or 0) - (self.leading.rank or 0))]
@@ -73,7 +73,7 @@ class Layout:
         )
         return tables + sum(form.bytes(*shapes[name]) for forms in self.blocks for name, form in forms.items())
 
-    def in_floats(self) -> "Layout":
+    def in_floats(self) -> Layout:
         blocks = tuple({name: Form(FLOAT16, form.rank) for name, form in forms.items()} for forms in self.blocks)
         table = (Band(sum(band.rows for band in self.embedding), FLOAT16),)
         return replace(self, blocks=blocks, embedding=table, head=table if self.head else None)

@@ -65,7 +65,7 @@ class Moments:
     covariance: Tensor
 
     @classmethod
-    def of(cls, x: Tensor, weights: Tensor) -> "Moments":
+    def of(cls, x: Tensor, weights: Tensor) -> Moments:
         mean = average(x, weights)
         return cls(mean, gram(x, weights, mean))
 

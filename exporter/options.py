@@ -125,7 +125,7 @@ class Options:
     def size_bytes(self) -> int | None:
         return parse_bytes("size", self.size)
 
-    def for_weights(self, kind: str, targets: list[str]) -> "Options":
+    def for_weights(self, kind: str, targets: list[str]) -> Options:
         """As they apply to targets that hold this kind of weights."""
         if kind == "floats":
             return replace(self, target=targets, bits=16, size=None)

@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 _LOG_SECONDS = 30
 
 
-def track(items: Sequence[Item], label: str | None) -> Iterator[Item]:
+def track[Item](items: Sequence[Item], label: str | None) -> Iterator[Item]:
     """Silent without a label, and in all of torchrun's processes but the first."""
     if not label or not items or os.environ.get("RANK", "0") != "0":
         yield from items

@@ -15,7 +15,7 @@ MAX_BYTES = 1 << 30
 def reading(what: str) -> Iterator[None]:
     try:
         yield
-    except (InputError, MemoryError):
+    except InputError, MemoryError:
         raise
     except Exception as error:
         raise InputError(f"cannot read {what}: {str(error)[:300]}") from error

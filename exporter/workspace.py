@@ -24,7 +24,7 @@ _WORK_PER_SAVE = 30  # times as long as the last save took
 class Workspace:
     folder: Path
 
-    def __truediv__(self, name: str) -> "Workspace":
+    def __truediv__(self, name: str) -> Workspace:
         return Workspace(self.folder / name)
 
     def save(self, name: str | int, tensors: Tensors) -> None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 __all__ = ["InputError", "load"]
 
 
-def load(path: str | PathLike[str], threads: int | None = None, context: int | None = None) -> "Model":
+def load(path: str | PathLike[str], threads: int | None = None, context: int | None = None) -> Model:
     """Open an exported model. Threads default to the fast cores, and the context to the model's, at most 8,192."""
     from runtime_cpu.loading import open_model  # keeps `--help` from importing NumPy and LLVM
 

@@ -198,7 +198,7 @@ class Bundle:
     vocabulary: Vocabulary
     original_parameters: int
     settings: dict[str, Any] = field(default_factory=dict)
-    stock: "Stock | None" = None
+    stock: Stock | None = None
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def command(
     show(figures, as_json, _rows(figures))
 
 
-def _reference_logits(reference: str, model: "Model", windows: list[list[int]]) -> "Logits":
+def _reference_logits(reference: str, model: Model, windows: list[list[int]]) -> Logits:
     from exporter.quality import logits_of
     from runtime_cpu.loading import is_export
 

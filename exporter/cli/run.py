@@ -58,7 +58,7 @@ def _lines() -> Iterable[str]:
                 yield line
 
 
-def _converse(model: "Model", messages: list[dict[str, str]] | None, options: dict[str, Any]) -> None:
+def _converse(model: Model, messages: list[dict[str, str]] | None, options: dict[str, Any]) -> None:
     """Ctrl-C stops a reply, and Ctrl-D the chat. Without messages, each line is continued by itself."""
     for line in _lines():
         reply: list[str] = []
@@ -71,7 +71,7 @@ def _converse(model: "Model", messages: list[dict[str, str]] | None, options: di
             messages.append({"role": "assistant", "content": "".join(reply)})
 
 
-def _forget_to_fit(model: "Model", messages: list[dict[str, str]], reply_tokens: int) -> None:
+def _forget_to_fit(model: Model, messages: list[dict[str, str]], reply_tokens: int) -> None:
     first, context = int(messages[0]["role"] == "system"), model.engine.context
     while len(messages) > first + 1 and len(model.encode_chat(messages)) > context - min(reply_tokens, context // 2):
         del messages[first : first + 2]

@@ -47,7 +47,9 @@ def _compile(function: Callable[..., Any], args: tuple, inline: bool) -> Any:
     return result
 
 
-def _callable_from_kernels(function: Function, inline: bool, may_fail: bool = False) -> Function:
+def _callable_from_kernels[Function: Callable[..., Any]](
+    function: Function, inline: bool, may_fail: bool = False
+) -> Function:
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: list) -> Any:
         callee = _compile(function, signature.args, inline)
         status, result = context.call_internal_no_propagate(builder, callee.fndesc, callee.signature, values)
@@ -60,17 +62,17 @@ def _callable_from_kernels(function: Function, inline: bool, may_fail: bool = Fa
     return function
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Let kernels call this function. It is inlined."""
     return _callable_from_kernels(function, inline=True)
 
 
-def routine(function: Function) -> Function:
+def routine[Function: Callable[..., Any]](function: Function) -> Function:
     """Like `kernel`, for a long function that is compiled once and called."""
     return _callable_from_kernels(function, inline=False)
 
 
-def fallible(function: Function) -> Function:
+def fallible[Function: Callable[..., Any]](function: Function) -> Function:
     """Like `routine`, for a function that may `ensure`. Only entry points and other such functions may call it."""
     return _callable_from_kernels(function, inline=False, may_fail=True)
 

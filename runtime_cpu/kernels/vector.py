@@ -23,7 +23,7 @@ class Vector(types.Type):
         self.element, self.lanes = element, lanes
         super().__init__(f"{element}x{lanes}")
 
-    def as_(self, element: types.Type) -> "Vector":
+    def as_(self, element: types.Type) -> Vector:
         """The same bits, as another element type."""
         return Vector(element, self.lanes * self.element.bitwidth // element.bitwidth)
 

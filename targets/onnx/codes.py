@@ -29,7 +29,7 @@ class Container:
     """The grid is symmetric and fills the container, so the product lacks ½ Σx."""
 
     @classmethod
-    def of(cls, number_format: AnyFormat) -> "Container":
+    def of(cls, number_format: AnyFormat) -> Container:
         assert isinstance(number_format, Format)
         bits = next(bits for bits in (2, 4, 8) if bits >= number_format.level_bits)
         spread = 2 ** (bits - number_format.level_bits)
