@@ -10,9 +10,9 @@ from pathlib import Path
 
 from alternate import Figures, alternate, print_table
 
-from exporter.benchmark import random_bundle
-from exporter.options import Options
-from runtime_cpu.engine import KernelEngine
+from exporter.evaluate.benchmark import random_bundle
+from exporter.job.options import Options
+from runtime_cpu.backends.kernels import KernelEngine
 
 DEPTHS, TOKENS = (512, 2048, 8000), 24
 

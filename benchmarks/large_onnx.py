@@ -11,10 +11,10 @@ import numpy as np
 from tokenizers import Tokenizer, models
 
 import runtime_cpu
-from exporter.benchmark import random_bundle
-from exporter.options import Options
+from exporter.evaluate.benchmark import random_bundle
+from exporter.job.options import Options
 from runtime_cpu.loading import inspect
-from runtime_cpu.vocabulary import Vocabulary
+from runtime_cpu.text.vocabulary import Vocabulary
 from targets.onnx import folder
 
 if __name__ == "__main__":

@@ -19,11 +19,11 @@ from alternate import output_of
 
 import runtime_cpu
 from quant.formats import FLOAT16, FORMATS, STEP_COLUMNS, TILE_ROWS
-from runtime_cpu.gguf_file import read_gguf
-from runtime_cpu.instruction_sets import INSTRUCTION_SETS, instruction_sets
-from runtime_cpu.native import linux_triple, object_code
-from targets.devices.estimate import CYCLES_FILE, Board, decode_seconds
-from targets.latency import Workload, measure_latency, memory_bandwidth
+from runtime_cpu.io.gguf_file import read_gguf
+from runtime_cpu.native.instruction_sets import INSTRUCTION_SETS, instruction_sets
+from runtime_cpu.native.library import linux_triple, object_code
+from targets.bench.estimate import CYCLES_FILE, Board, decode_seconds
+from targets.bench.latency import Workload, measure_latency, memory_bandwidth
 
 CORES = {"cortex-a53": "neon", "cortex-a72": "neon", "cortex-a76": "dotprod"}
 MULTIPLY = re.compile(r"sdot|smlal|smull|vpdpbusd|vpmaddubsw")

@@ -15,18 +15,18 @@ from pathlib import Path
 from filelock import FileLock
 
 import runtime_cpu
-from exporter import memory
-from exporter.calibration import read_corpus
 from exporter.compression import Compression
-from exporter.devices import choose_device, working_on
-from exporter.options import CHOICES, DEFAULT_MODEL, Options
+from exporter.data.calibration import read_corpus
+from exporter.evaluate.quality import perplexity, text_windows
+from exporter.job import memory
+from exporter.job.devices import choose_device, working_on
+from exporter.job.options import CHOICES, DEFAULT_MODEL, Options
+from exporter.job.reading import read_text
+from exporter.job.workspace import Workspace
+from exporter.models.source import open_source
 from exporter.pipeline import planners_for
-from exporter.quality import perplexity, text_windows
-from exporter.reading import read_text
-from exporter.source import open_source
-from exporter.workspace import Workspace
 from runtime_cpu.loading import inspect
-from targets import gguf
+from targets.gguf import file as gguf
 
 RECOVERED = ("auto", "svd-llm", "dipsvd")
 CELLS = [(method, ratio, "none") for ratio in (0.2, 0.4, 0.6, 0.8) for method in CHOICES["method"]]

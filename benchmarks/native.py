@@ -12,11 +12,11 @@ from pathlib import Path
 from alternate import alternate, output_of, print_table
 
 import runtime_cpu
-from runtime_cpu.instruction_sets import host_architecture
 from runtime_cpu.loading import inspect
-from targets.devices.remote import bench_on
-from targets.devices.transports import Transport
-from targets.latency import Workload, measure_latency
+from runtime_cpu.native.instruction_sets import host_architecture
+from targets.bench.latency import Workload, measure_latency
+from targets.bench.remote import bench_on
+from targets.bench.transports import Transport
 from targets.sdk import folder
 from targets.sdk.platforms import LINUX
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from alternate import json_of
 
-from runtime_cpu.cores import usable_cores
+from runtime_cpu.native.cores import usable_cores
 
 RESULTS = Path(__file__).with_name("quality.json")
 ROWS = {

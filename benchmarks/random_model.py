@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from exporter.options import DEFAULT_MODEL
+from exporter.job.options import DEFAULT_MODEL
 
 
 def write_random_model(shape: Path, folder: Path, blocks: int | None = None, tokenizer: str = DEFAULT_MODEL) -> Path:

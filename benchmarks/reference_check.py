@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 
 import runtime_cpu
-from exporter.ends import EndsNet, final_features
-from exporter.quality import perplexity, scored_positions, text_windows
-from exporter.reading import read_text
-from runtime_cpu.gguf_file import read_gguf
-from targets.latency import logit_error
+from exporter.evaluate.quality import perplexity, scored_positions, text_windows
+from exporter.job.reading import read_text
+from exporter.nn.embedding import EmbeddingNet, final_features
+from runtime_cpu.io.gguf_file import read_gguf
+from targets.bench.latency import logit_error
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=24)
     parser.add_argument("--original", help="a hub id or folder")
     args = parser.parse_args()
-    model, ends = runtime_cpu.load(args.file), EndsNet(read_gguf(args.file).decoder, torch.float32)
+    model, ends = runtime_cpu.load(args.file), EmbeddingNet(read_gguf(args.file).decoder, torch.float32)
     windows = text_windows(model, read_text(args.text), 512, args.windows)
     ids, scored = torch.tensor(windows), scored_positions(512)
     losses = [

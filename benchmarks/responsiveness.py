@@ -13,10 +13,10 @@ from alternate import Figures, alternate, print_table
 from commands import timed
 
 import runtime_cpu
-from runtime_cpu.engine import KernelEngine
-from runtime_cpu.gguf_file import read_gguf
+from runtime_cpu.backends.kernels import KernelEngine
+from runtime_cpu.io.gguf_file import read_gguf
 from runtime_cpu.model import Model
-from targets.latency import Workload, measure_latency
+from targets.bench.latency import Workload, measure_latency
 
 TOKENS = 128
 

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from alternate import output_of
 
-from exporter.options import DEFAULT_MODEL
-from exporter.source import open_source
+from exporter.job.options import DEFAULT_MODEL
+from exporter.models.source import open_source
 
 MIXED = "Naïve café, 猫と犬 🙂👩‍💻 3.14159 12345 don't\n\n\ttabs  and   spaces"
 

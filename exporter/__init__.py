@@ -6,7 +6,7 @@ from typing import Any
 
 import wrapt
 
-from exporter.options import DEFAULT_MODEL, Location, Options
+from exporter.job.options import DEFAULT_MODEL, Location, Options
 
 __all__ = ["GateError", "export"]
 
@@ -33,4 +33,4 @@ def export(model: Location = DEFAULT_MODEL, **options: Any) -> dict[str, Any]:
 
 
 # Whenever transformers is imported, before or after us, it learns to load the folders of `--target hf`.
-wrapt.register_post_import_hook(lambda _: import_module("exporter.hf_model"), "transformers")
+wrapt.register_post_import_hook(lambda _: import_module("exporter.nn.hf_model"), "transformers")

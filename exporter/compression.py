@@ -5,22 +5,22 @@ from functools import cache, cached_property
 
 from torch import Tensor
 
-from exporter import cluster
-from exporter.backward import backward_pass
-from exporter.fitting import fit
-from exporter.layout import Layout
-from exporter.methods import METHODS, block_score, importance
-from exporter.options import EFFORTS
-from exporter.planning import plan_ratio, proportional_losses
-from exporter.ratio_search import search_scores
-from exporter.recovery import recover
-from exporter.sensitivity import Sensitivity, measure
-from exporter.sizing import Planner
-from exporter.tables import predict_tables
-from exporter.training import Recording, Teacher, tune
-from exporter.truncation import truncate
-from exporter.workspace import Workspace
-from runtime_cpu.description import Decoder
+from exporter.allocate.planning import plan_ratio, proportional_losses
+from exporter.allocate.sizing import Planner
+from exporter.compress.embedding import predict_tables
+from exporter.compress.fitting import fit
+from exporter.compress.methods import METHODS, block_score, importance
+from exporter.compress.ratio_search import search_scores
+from exporter.compress.truncation import truncate
+from exporter.job import cluster
+from exporter.job.options import EFFORTS
+from exporter.job.workspace import Workspace
+from exporter.models.layout import Layout
+from exporter.recover.lora import recover
+from exporter.recover.training import Recording, Teacher, tune
+from exporter.stats.backward import backward_pass
+from exporter.stats.sensitivity import Sensitivity, measure
+from runtime_cpu.ir.decoder import Decoder
 
 _WORTH_ADVISING = 1.5
 

@@ -9,25 +9,25 @@ from typing import Any
 
 from torch import Tensor
 
-from exporter import cluster, memory
-from exporter.calibration import Corpus, read_corpus, split
+from exporter.allocate.resources import check_memory, work_bytes
+from exporter.allocate.sizing import Planner
 from exporter.compression import Compression
-from exporter.delivery import deliver, summarize
-from exporter.devices import array, choose_device, here, working_on
-from exporter.needs import check_memory, work_bytes
-from exporter.options import EFFORTS, Options, parse_bytes
-from exporter.outputs import check_free, check_report, check_space, output_paths
-from exporter.self_written import write_windows
-from exporter.sizing import Planner
-from exporter.source import Source, open_source
-from exporter.stock import describe_stock
-from exporter.verification import Judge
-from exporter.workspace import Workspace, work_folder, workspace
-from runtime_cpu.description import Bundle, Decoder
+from exporter.data.calibration import Corpus, read_corpus, split
+from exporter.data.self_written import write_windows
+from exporter.evaluate.delivery import deliver, summarize
+from exporter.evaluate.verification import Scorer
+from exporter.job import cluster, memory
+from exporter.job.devices import array, choose_device, here, working_on
+from exporter.job.options import EFFORTS, Options, parse_bytes
+from exporter.job.outputs import check_free, check_report, check_space, output_paths
+from exporter.job.workspace import Workspace, work_folder, workspace
+from exporter.models.llama_cpp import describe_for_llama_cpp
+from exporter.models.source import Source, open_source
 from runtime_cpu.errors import require
 from runtime_cpu.extras import extra
-from runtime_cpu.native import kernels
-from runtime_cpu.validation import validate
+from runtime_cpu.ir.decoder import Bundle, Decoder
+from runtime_cpu.ir.validation import validate
+from runtime_cpu.native.library import kernels
 from targets.registry import TARGETS
 
 
@@ -66,12 +66,12 @@ def planners_for(source: Source, options: Options) -> list[Planner]:
     planners = []
     for kind in dict.fromkeys(TARGETS[name].weights for name in options.targets):
         own = options.for_weights(kind, [name for name in options.targets if TARGETS[name].weights == kind])
-        stock = describe_stock(source.architecture) if kind == "stock" else None
+        stock = describe_for_llama_cpp(source.architecture) if kind == "stock" else None
         shape = replace(source.shape, fused=tuple(stock.linears.values())) if stock else source.shape
         about: dict[str, Any] = {
             "vocabulary": source.vocabulary,
             "original_parameters": source.parameters,
-            "stock": stock,
+            "llama_cpp": stock,
         }
         planners.append(
             Planner(shape, own, partial(Bundle, source.name, settings=own.settings() | source.settings, **about))
@@ -132,4 +132,4 @@ def _export(
     del compression
     if cluster.rank():
         return {"outputs": []}
-    return deliver(bundles, paths, Judge(original, calibration.held_out), options, work, advice)
+    return deliver(bundles, paths, Scorer(original, calibration.held_out), options, work, advice)

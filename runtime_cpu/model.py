@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_cpu.engine import Engine
+from runtime_cpu.backends.kernels import Engine
 from runtime_cpu.errors import InputError, require
-from runtime_cpu.records import DEFAULT_CONTEXT
+from runtime_cpu.kernels.records import DEFAULT_CONTEXT
 from runtime_cpu.sampling import Sampler
-from runtime_cpu.vocabulary import Message, Vocabulary
+from runtime_cpu.text.vocabulary import Message, Vocabulary
 
 
 def context_length(requested: int | None, limit: int) -> int:

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from runtime_cpu.errors import require
-from runtime_cpu.native import kernels
-from runtime_cpu.records import RECENT, SAMPLER, SAMPLER_BYTES
-from runtime_cpu.team import address, pages
+from runtime_cpu.kernels.records import RECENT, SAMPLER, SAMPLER_BYTES
+from runtime_cpu.native.library import kernels
+from runtime_cpu.native.threads import address, pages
 
 
 class Sampler:
-    """`runtime_cpu.kernels.sampling` has the rule."""
+    """`runtime_cpu.kernels.ops.sampling` has the rule."""
 
     def __init__(self, temperature: float, top_k: int, top_p: float, repeat_penalty: float, seed: int | None) -> None:
         require(0 <= temperature < math.inf, f"the temperature must be 0 or more, not {temperature}")

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from runtime_cpu.description import Bundle
-from runtime_cpu.figures import gguf_figures
-from runtime_cpu.onnx_folder import holds_only_an_export
-from targets import gguf, hf
+from runtime_cpu.io.figures import gguf_figures
+from runtime_cpu.io.onnx_folder import holds_only_an_export
+from runtime_cpu.ir.decoder import Bundle
+from targets.gguf import file as gguf
+from targets.hf import folder as hf
 from targets.llama_cpp import file as llama_cpp
 from targets.onnx import folder
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import settings
 
 import exporter
-from exporter.options import EFFORTS, Effort
+from exporter.job.options import EFFORTS, Effort
 from tests import tiny
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
@@ -36,7 +36,9 @@ def export(checkpoint, text_file, tmp_path_factory):
 
     def run(model=checkpoint, **options):
         defaults = {"output": tmp_path_factory.mktemp("export") / "model", "calibration": text_file, "effort": "none"}
-        with mock.patch("exporter.verification.measure_afresh", return_value={}):  # a second each; test_cli runs it
+        with mock.patch(
+            "exporter.evaluate.verification.measure_afresh", return_value={}
+        ):  # a second each; test_cli runs it
             return exporter.export(model, **{**defaults, **options})
 
     return run

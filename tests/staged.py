@@ -9,9 +9,10 @@ import signal
 import sys
 
 import exporter
-from exporter import fitting, workspace
-from exporter.options import EFFORTS, Effort
-from exporter.student import Student
+from exporter.compress import fitting
+from exporter.job import workspace
+from exporter.job.options import EFFORTS, Effort
+from exporter.recover.student import Student
 
 options, stage = json.loads(sys.argv[1]), sys.argv[2:]
 EFFORTS["standard"] = Effort(24, options.pop("steps"), 24)
@@ -41,8 +42,8 @@ workspace.Workspace.save = save_and_die
 fitting.fit_segments = counted(fitting.fit_segments, "solved")
 Student.backpropagate = counted(Student.backpropagate, "trained")
 if stage == ["drafts"]:
-    from exporter.verification import Judge
+    from exporter.evaluate.verification import Scorer
 
-    Judge.figures = write_and_die
+    Scorer.figures = write_and_die
 summary = exporter.export(**options)
 sys.stdout.write(json.dumps(work | {key: summary.get(key) for key in ("perplexity", "kl_divergence")}) + "\n")

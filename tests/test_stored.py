@@ -8,9 +8,9 @@ import pytest
 import runtime_cpu
 from runtime_cpu import InputError
 from runtime_cpu.loading import inspect
-from targets.latency import logit_error
+from targets.bench.latency import logit_error
 from tests import tiny
-from tests.test_llama_cpp import needs_extra
+from tests.targets.test_llama_cpp import needs_extra
 
 STORED, IDS = Path(__file__).with_name("stored"), tiny.token_ids(12)
 

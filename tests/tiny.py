@@ -11,12 +11,12 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from exporter.ends import EndsNet, final_features
-from exporter.layout import Band, Form, Layout
-from exporter.stand_in import random_matrices, stand_in
+from exporter.allocate.placeholder import placeholder_decoder, random_matrices
+from exporter.models.layout import Band, Form, Layout
+from exporter.nn.embedding import EmbeddingNet, final_features
 from quant.formats import FORMATS
-from runtime_cpu.description import INLET_OF, Bundle, CacheShape, Config, Inlet
-from runtime_cpu.vocabulary import Vocabulary
+from runtime_cpu.ir.decoder import INPUT_OF, Bundle, CacheShape, Config, InputTransform
+from runtime_cpu.text.vocabulary import Vocabulary
 
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"
@@ -92,11 +92,11 @@ def random_bundle(name="e8p", rank=64, cache=CacheShape(2, 16), tied=True, bands
     """Random codes, with random gains, biases and cache projection."""
     number_format, rng = FORMATS[name], np.random.default_rng(1)
     table = bands or (Band(CONFIG.table_rows, number_format),)
-    layout = Layout((dict.fromkeys(INLET_OF, Form(number_format, rank)),) * 2, cache, table, None if tied else table)
-    decoder = stand_in(CONFIG, layout, random_matrices(0))
+    layout = Layout((dict.fromkeys(INPUT_OF, Form(number_format, rank)),) * 2, cache, table, None if tied else table)
+    decoder = placeholder_decoder(CONFIG, layout, random_matrices(0))
 
     def vary(inlet):
-        return Inlet(
+        return InputTransform(
             (rng.uniform(0.5, 1.5, len(inlet.gain)) * rng.choice([-1, 1], len(inlet.gain))).astype("f2"), inlet.rotated
         )
 
@@ -105,15 +105,25 @@ def random_bundle(name="e8p", rank=64, cache=CacheShape(2, 16), tied=True, bands
         linears = {
             key: replace(old, bias=rng.normal(0, 0.1, len(old.bias)).astype("f2")) for key, old in block.linears.items()
         }
-        latent = block.latent and replace(
-            block.latent,
+        latent = block.low_rank_cache and replace(
+            block.low_rank_cache,
             pairs=rng.integers(8, size=cache.width // 2, dtype=np.int32),
-            mix=rng.standard_normal(block.latent.mix.shape, np.float32),
+            mix=rng.standard_normal(block.low_rank_cache.mix.shape, np.float32),
         )
         blocks.append(
-            replace(block, inlets={k: vary(v) for k, v in block.inlets.items()}, linears=linears, latent=latent)
+            replace(
+                block,
+                transforms={k: vary(v) for k, v in block.transforms.items()},
+                linears=linears,
+                low_rank_cache=latent,
+            )
         )
-    decoder = replace(decoder, blocks=blocks, outlet=vary(decoder.outlet), final=vary(decoder.final))
+    decoder = replace(
+        decoder,
+        blocks=blocks,
+        embedding_transform=vary(decoder.embedding_transform),
+        head_transform=vary(decoder.head_transform),
+    )
     vocabulary = Vocabulary(tokenizer().to_str(), (1, 2), TEMPLATE, {"bos_token": "<s>", "eos_token": "</s>"})
     return Bundle("random", decoder, vocabulary, 10**5)
 
@@ -135,7 +145,7 @@ def mixed_bundle():
 
 def pytorch_logits(decoder, ids):
     """The same weights in float32 PyTorch, which rebuilds whole keys and values."""
-    ends = EndsNet(decoder, torch.float32)
+    ends = EmbeddingNet(decoder, torch.float32)
     return ends.logits(final_features(ends, torch.tensor([ids]))[0]).numpy()
 
 

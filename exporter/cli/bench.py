@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from exporter import GateError
 from exporter.cli.shared import Bits, Json, KvRatio, Ratio, Rows, megabytes, show, speed_row
-from exporter.options import Options, parse_bytes
+from exporter.job.options import Options, parse_bytes
 from runtime_cpu.errors import require
 
 
@@ -42,8 +42,8 @@ def command(
     require((file is None) != (shape is None), "give either FILE or --shape CONFIG")
     require(shape or (bits, ratio, kv_ratio) == (None,) * 3, "--bits, --ratio and --kv-ratio go with --shape")
     options = Options(bits=4 if bits is None else bits, ratio=ratio, kv_ratio=kv_ratio)
-    from exporter.benchmark import benchmark, benchmark_on, random_bundle
-    from targets.latency import Workload
+    from exporter.evaluate.benchmark import benchmark, benchmark_on, random_bundle
+    from targets.bench.latency import Workload
 
     workloads = [Workload(prompt, generate, tokens, repeats) for tokens in depth or [0]]
     subject = random_bundle(shape, options) if shape else file

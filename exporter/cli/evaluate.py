@@ -11,7 +11,7 @@ from exporter.cli.shared import File, Json, Rows, Threads, show
 from runtime_cpu.errors import require
 
 if TYPE_CHECKING:
-    from exporter.quality import Logits
+    from exporter.evaluate.quality import Logits
     from runtime_cpu.model import Model
 
 
@@ -30,8 +30,8 @@ def command(
     require(text or tasks, "give --text, --tasks, or both")
     require(text or not reference, "--reference needs --text")
     require(limit is None or (tasks and limit > 0), "--limit must be positive, and goes with --tasks")
-    from exporter.quality import compare, logits_of, perplexity, text_windows
-    from exporter.reading import read_text
+    from exporter.evaluate.quality import compare, logits_of, perplexity, text_windows
+    from exporter.job.reading import read_text
 
     figures: dict[str, Any] = {}
     if text:
@@ -41,7 +41,7 @@ def command(
             figures = asdict(compare(logits_of(model, cut), cut, _reference_logits(reference, model, cut)))
         figures = (figures or {"perplexity": perplexity(model, cut)}) | {"windows": len(cut), "context": context}
     if tasks:
-        from exporter.tasks import run_tasks
+        from exporter.evaluate.tasks import run_tasks
 
         names = [name.strip() for given in tasks for name in given.split(",") if name.strip()]
         figures["tasks"] = run_tasks(runtime_cpu.load(file, threads), names, limit)
@@ -49,7 +49,7 @@ def command(
 
 
 def _reference_logits(reference: str, model: Model, windows: list[list[int]]) -> Logits:
-    from exporter.quality import logits_of
+    from exporter.evaluate.quality import logits_of
     from runtime_cpu.loading import is_export
 
     def check(size: int, vocabulary: Any) -> None:
@@ -63,8 +63,8 @@ def _reference_logits(reference: str, model: Model, windows: list[list[int]]) ->
         return logits_of(other, windows)
     import torch
 
-    from exporter.source import open_source
-    from exporter.verification import Predictions
+    from exporter.evaluate.verification import Predictions
+    from exporter.models.source import open_source
 
     source = open_source(reference)
     check(source.shape.config.vocab, source.vocabulary)

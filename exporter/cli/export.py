@@ -25,7 +25,7 @@ from exporter.cli.shared import (
     show,
     speed_row,
 )
-from exporter.options import DEFAULT_MODEL
+from exporter.job.options import DEFAULT_MODEL
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

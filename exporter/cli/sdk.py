@@ -8,7 +8,7 @@ from typer import Option
 
 from exporter.cli.shared import Json, Overwrite, show
 from runtime_cpu.errors import require
-from runtime_cpu.files import put_in_place, scratch_beside
+from runtime_cpu.io.files import put_in_place, scratch_beside
 
 
 def command(

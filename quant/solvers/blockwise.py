@@ -4,11 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quant import bfloat16
-from quant.formats import TILE_ROWS
-from quant.ggml import BlockFormat
-from quant.ggml_packing import PACKINGS
-from quant.matrix import Matrix
+from quant.formats import TILE_ROWS, bfloat16
+from quant.formats.ggml import BlockFormat
+from quant.formats.ggml_packing import PACKINGS
+from quant.formats.matrix import Matrix
 
 _TRIED = (-1.4, -0.9, -0.45, 0.0, 0.45, 0.9, 1.5, 2.2)  # grid steps by which a run's peak overshoots, twice over
 _SHRUNK = (0.6, 0.75, 0.9, 1.0)

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from quant.formats import FLOAT16, TILE_ROWS
-from quant.ggml import BlockFormat
-from quant.ggml_packing import PACKINGS
-from quant.matrix import AnyFormat, Matrix
+from quant.formats.ggml import BlockFormat
+from quant.formats.ggml_packing import PACKINGS
+from quant.formats.matrix import AnyFormat, Matrix
 from quant.solvers.blockwise import BlockRounder
 from quant.solvers.nearest import nearest
 from quant.solvers.products import times

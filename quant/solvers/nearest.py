@@ -5,8 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from quant import e8p
-from quant.formats import E8P, Format
+from quant.formats import E8P, Format, e8p
 
 _BATCH = 1024  # groups whose scores fit in a core's cache
 

@@ -2,11 +2,11 @@
 
 import sys
 
-from runtime_cpu.kernels.compiler import emit
+from runtime_cpu.kernels.dsl.compiler import emit
 from runtime_cpu.kernels.engine import advance, begin, load
-from runtime_cpu.kernels.sampling import sample
+from runtime_cpu.kernels.ops.sampling import sample
+from runtime_cpu.kernels.ops.tasks import read
 from runtime_cpu.kernels.schedule import assist, run
-from runtime_cpu.kernels.tasks import read
 
 prefix, triple, cpu, features = sys.argv[1:]
 sys.stdout.buffer.write(emit([load, begin, advance, assist, sample, run, read], prefix, triple, cpu, features))

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from runtime_cpu.kernels.compiler import ensure, routine
-from runtime_cpu.kernels.floats import greater, smaller
-from runtime_cpu.kernels.memory import Record, copy, pointer, record
+from runtime_cpu.kernels.dsl.compiler import ensure, routine
+from runtime_cpu.kernels.dsl.memory import Record, copy, pointer, record
+from runtime_cpu.kernels.ops.floats import greater, smaller
 from runtime_cpu.kernels.plan.arena import pages, rounded, stride_of
 from runtime_cpu.kernels.plan.attention import place_cache
 from runtime_cpu.kernels.plan.config import read_config
 from runtime_cpu.kernels.plan.decoder import plan_decoder
 from runtime_cpu.kernels.plan.directory import ensure_all_read
 from runtime_cpu.kernels.plan.stages import TASK_BYTES
+from runtime_cpu.kernels.records import BATCH, DEFAULT_CONTEXT, ENGINE, PLAN, STEP, STEP_AT, TEAM_BYTES, Status
 from runtime_cpu.kernels.schedule import run
-from runtime_cpu.records import BATCH, DEFAULT_CONTEXT, ENGINE, PLAN, STEP, STEP_AT, TEAM_BYTES, Status
 
 _ARGUMENT, _CONTEXT_FULL = int(Status.ARGUMENT), int(Status.CONTEXT_FULL)
 _PAGE, _MAX_THREADS = 4096, 1024

@@ -7,11 +7,11 @@ asleep, or if the system has given their cores to someone else.
 
 import numpy as np
 
-from runtime_cpu.kernels.compiler import kernel, routine
+from runtime_cpu.kernels.dsl.compiler import kernel, routine
+from runtime_cpu.kernels.dsl.memory import atomic_add, atomic_read, atomic_write, pointer, prefetch, record, yield_core
 from runtime_cpu.kernels.isa import chosen
-from runtime_cpu.kernels.memory import atomic_add, atomic_read, atomic_write, pointer, prefetch, record, yield_core
-from runtime_cpu.kernels.tasks import perform
-from runtime_cpu.records import STEP, STEP_AT, TASK
+from runtime_cpu.kernels.ops.tasks import perform
+from runtime_cpu.kernels.records import STEP, STEP_AT, TASK
 
 SPINS_BEFORE_YIELDING = 4000
 YIELDS_BEFORE_SLEEPING = 2000

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from gguf import GGML_QUANT_VERSION, GGUFValueType, GGUFWriter, LlamaFileType
 
-from runtime_cpu.description import Bundle
-from runtime_cpu.figures import cached_numbers, describe
-from runtime_cpu.stock_file import MANIFEST_KEY, stock_figures
-from targets import gguf_container
+from runtime_cpu.io.figures import cached_numbers, describe
+from runtime_cpu.io.llama_cpp_file import MANIFEST_KEY, llama_cpp_figures
+from runtime_cpu.ir.decoder import Bundle
+from targets.gguf import container as gguf_container
 from targets.llama_cpp.tensors import entries
 from targets.llama_cpp.tokenizer import tokenizer_metadata
 
@@ -20,9 +20,9 @@ _VALUE_TYPES = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUF
 
 
 def _manifest(bundle: Bundle) -> dict[str, Any]:
-    assert bundle.stock is not None
+    assert bundle.llama_cpp is not None
     return {
-        "model": describe(bundle) | {"max_context": bundle.stock.metadata["context_length"]},
+        "model": describe(bundle) | {"max_context": bundle.llama_cpp.metadata["context_length"]},
         "kv_bytes_per_token": 2 * cached_numbers(bundle.decoder),
         "stop_ids": bundle.vocabulary.stop_ids,
         "special_tokens": bundle.vocabulary.special_tokens,
@@ -30,7 +30,7 @@ def _manifest(bundle: Bundle) -> dict[str, Any]:
 
 
 def _header(bundle: Bundle) -> GGUFWriter:
-    stock = bundle.stock
+    stock = bundle.llama_cpp
     assert stock is not None
     writer, sizes = GGUFWriter(None, stock.architecture), Counter[str]()
     for entry in entries(bundle.decoder, stock):
@@ -52,10 +52,10 @@ def _header(bundle: Bundle) -> GGUFWriter:
 
 
 def write(bundle: Bundle, path: Path) -> None:
-    assert bundle.stock is not None
-    tensors = (entry.pieces() for entry in entries(bundle.decoder, bundle.stock))
+    assert bundle.llama_cpp is not None
+    tensors = (entry.pieces() for entry in entries(bundle.decoder, bundle.llama_cpp))
     gguf_container.write(_header(bundle), tensors, _ALIGNMENT, path)
 
 
 def predict(bundle: Bundle) -> dict[str, Any]:
-    return stock_figures(_manifest(bundle), gguf_container.size(_header(bundle), _ALIGNMENT))
+    return llama_cpp_figures(_manifest(bundle), gguf_container.size(_header(bundle), _ALIGNMENT))

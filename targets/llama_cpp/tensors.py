@@ -7,9 +7,9 @@ import numpy as np
 from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
-from quant.ggml import BlockFormat
-from quant.matrix import Matrix
-from runtime_cpu.description import Block, Decoder, Stock
+from quant.formats.ggml import BlockFormat
+from quant.formats.matrix import Matrix
+from runtime_cpu.ir.decoder import Block, Decoder, LlamaCppSpec
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _table(name: str, matrix: Matrix, vocab: int) -> Entry:
     return Entry(name, [Rows(p, np.ones(p.rows, "f4"), np.arange(n)) for p, n in zip(pieces, counts, strict=True)])
 
 
-def _block(prefix: str, block: Block, head_dim: int, stock: Stock) -> Iterator[Entry]:
+def _block(prefix: str, block: Block, head_dim: int, stock: LlamaCppSpec) -> Iterator[Entry]:
     def order(name: str, count: int) -> NDArray:
         """Our RoPE turns adjacent channels; most architectures there turn channel i with i + pairs."""
         places, turning = np.arange(count), stock.metadata["rope.dimension_count"]
@@ -60,13 +60,13 @@ def _block(prefix: str, block: Block, head_dim: int, stock: Stock) -> Iterator[E
         return places.reshape(-1, head_dim)[:, np.r_[0:turning:2, 1:turning:2, turning:head_dim]].ravel()
 
     for stored, key in stock.norms.items():
-        weight = block.inlets[key].gain if key in block.inlets else block.norms[key]
+        weight = block.transforms[key].gain if key in block.transforms else block.norms[key]
         yield Entry(f"{prefix}{stored}.weight", weight[order(key, len(weight))].astype("f4"))
     for stored, names in stock.linears.items():
         parts, biases = [], []
         for name in names:
             ((matrix,),), bias = block.linears[name].segments, block.linears[name].bias
-            factors = block.inlets["gated"].gain.astype("f4") if name == "up" else np.ones(matrix.rows, "f4")
+            factors = block.transforms["gated"].gain.astype("f4") if name == "up" else np.ones(matrix.rows, "f4")
             parts.append(Rows(matrix, factors, order(name, matrix.rows)))
             biases += [] if bias is None else [(bias * factors)[parts[-1].order]]
         yield Entry(f"{prefix}{stored}.weight", parts)
@@ -74,11 +74,11 @@ def _block(prefix: str, block: Block, head_dim: int, stock: Stock) -> Iterator[E
             yield Entry(f"{prefix}{stored}.bias", np.concatenate(biases))
 
 
-def entries(decoder: Decoder, stock: Stock) -> Iterator[Entry]:
+def entries(decoder: Decoder, stock: LlamaCppSpec) -> Iterator[Entry]:
     yield from (Entry(name, values) for name, values in stock.tensors.items())
     yield _table("token_embd.weight", decoder.embedding[0], decoder.config.vocab)
     for index, block in enumerate(decoder.blocks):
         yield from _block(f"blk.{index}.", block, decoder.config.head_dim, stock)
-    yield Entry("output_norm.weight", decoder.final.gain.astype("f4"))
+    yield Entry("output_norm.weight", decoder.head_transform.gain.astype("f4"))
     if decoder.head:
         yield _table("output.weight", decoder.head[0], decoder.config.vocab)

@@ -7,7 +7,7 @@ from typing import Any
 from gguf import TokenType
 
 from runtime_cpu.errors import require
-from runtime_cpu.vocabulary import BYTE_TOKEN, Vocabulary
+from runtime_cpu.text.vocabulary import BYTE_TOKEN, Vocabulary
 
 _CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from quant.rotation import kronecker_factors
+from quant.formats.rotation import kronecker_factors
 from targets.onnx.codes import Container
 from targets.onnx.graph import Graph, Value
 

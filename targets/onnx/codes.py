@@ -12,9 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx_ir import DataType
 
-from quant import grid
-from quant.formats import E8P, Format
-from quant.matrix import AnyFormat, Matrix
+from quant.formats import E8P, Format, grid
+from quant.formats.matrix import AnyFormat, Matrix
 from targets.onnx.graph import Graph, Value
 
 

@@ -7,9 +7,9 @@ from numpy.typing import NDArray
 from onnx_ir import DataType
 
 from quant.formats import FLOAT16
-from quant.matrix import Matrix
-from runtime_cpu.description import Block, Decoder, Inlet, Latent, Linear
-from runtime_cpu.onnx_folder import EARLIER_COUNT, EARLIER_LOGITS, PAST, PRESENT
+from quant.formats.matrix import Matrix
+from runtime_cpu.io.onnx_folder import EARLIER_COUNT, EARLIER_LOGITS, PAST, PRESENT
+from runtime_cpu.ir.decoder import Block, Decoder, InputTransform, Linear, LowRankCache
 from targets.onnx.activations import Source
 from targets.onnx.codes import stored_codes, stored_halves, stored_scales
 from targets.onnx.graph import Graph, Value
@@ -42,7 +42,7 @@ class _Builder:
             self._mlp(block)
         self._head()
 
-    def _normed(self, inlet: Inlet) -> Source:
+    def _normed(self, inlet: InputTransform) -> Source:
         graph, config = self.graph, self.config
         kind = "SkipLayerNormalization" if config.centred else "SkipSimplifiedLayerNormalization"
         normed, *unused, self.hidden = graph.many(
@@ -64,7 +64,7 @@ class _Builder:
         return graph("Reshape", heads, [0, 0, -1])
 
     def _embed(self, ids: Value) -> Value:
-        graph, table, outlet = self.graph, self.decoder.embedding, self.decoder.outlet
+        graph, table, outlet = self.graph, self.decoder.embedding, self.decoder.embedding_transform
         rows = self._band_rows(table[0], graph("Min", ids, table[0].rows - 1) if table[1:] else ids)
         for band, start in zip(table[1:], accumulate(band.rows for band in table), strict=False):
             inside = graph("Unsqueeze", graph("GreaterOrEqual", ids, start), [2])
@@ -99,7 +99,7 @@ class _Builder:
                 whole = graph("Mul", whole[0], sizes), graph("Mul", whole[1], sizes)
             users = [index for index in range(len(blocks)) if config.rope(index) == (frequencies, amplitude)]
             turns |= dict.fromkeys(users, whole)
-            if lists := {index: latent.pairs for index in users if (latent := blocks[index].latent)}:
+            if lists := {index: latent.pairs for index in users if (latent := blocks[index].low_rank_cache)}:
                 pairs, widths = graph.array(np.concatenate([*lists.values()])), [len(each) for each in lists.values()]
                 picked = zip(
                     *(graph.split(graph("Gather", part, pairs, axis=2), widths) for part in whole), strict=True
@@ -108,9 +108,9 @@ class _Builder:
         return [turns[index] for index in range(len(blocks))]
 
     def _attention(self, block: Block, index: int, turns: tuple[Value, ...]) -> None:
-        graph, config, latent, cache = self.graph, self.config, block.latent, block.cache_shape(self.config)
+        graph, config, latent, cache = self.graph, self.config, block.low_rank_cache, block.cache_shape(self.config)
         layers = [block.linears[name] for name in config.readers["attention"]]
-        queries, keys, values = linears(self._normed(block.inlets["attention"]), layers)
+        queries, keys, values = linears(self._normed(block.transforms["attention"]), layers)
         queries, keys = self._own_norm(block, "q", queries), self._own_norm(block, "k", keys)
         if latent:
             queries = self._grouped(queries, config.kv_heads, config.head_dim, self._blends(latent, latent.mix))
@@ -140,7 +140,7 @@ class _Builder:
             attended = self._grouped(
                 attended, config.kv_heads, cache.width, self._expansion(latent.expansion, cache.width)
             )
-        inlet = block.inlets["attended"]
+        inlet = block.transforms["attended"]
         source = Source(graph, graph("Mul", attended, graph.floats(inlet.gain)), len(inlet.gain), inlet.rotated)
         self.update = self._own_norm(block, "o", *linears(source, [block.linears["o"]]))
 
@@ -149,7 +149,7 @@ class _Builder:
         heads = self.graph("Reshape", x, [0, 0, groups, -1, width])
         return self.graph("Reshape", self.graph("MatMul", heads, matrices), [0, 0, -1])
 
-    def _blends(self, latent: Latent, weights: NDArray) -> Value:
+    def _blends(self, latent: LowRankCache, weights: NDArray) -> Value:
         """A sparse mix or blend as dense matrices, built at load: a 2 × 2 block for each cached channel."""
         graph, config = self.graph, self.config
         real, imaginary = weights[:, 0::2], weights[:, 1::2]
@@ -164,9 +164,13 @@ class _Builder:
         return graph("Transpose", graph("Slice", rows, [0], [width], [2]), perm=[0, 2, 1])
 
     def _mlp(self, block: Block) -> None:
-        graph, inlet = self.graph, block.inlets["gated"]
+        graph, inlet = self.graph, block.transforms["gated"]
         layers = [block.linears[name] for name in self.config.readers["mlp"]]
-        source, gain, activation = self._normed(block.inlets["mlp"]), graph.floats(inlet.gain), self.config.activation
+        source, gain, activation = (
+            self._normed(block.transforms["mlp"]),
+            graph.floats(inlet.gain),
+            self.config.activation,
+        )
         if activation == "relu":
             gated = graph("Mul", graph("Relu", *linears(source, layers)), gain)
         else:
@@ -185,7 +189,7 @@ class _Builder:
         start = graph("Sub", -1, graph.input(EARLIER_COUNT, DataType.INT64, [1], default=np.zeros(1, np.int64)))
         self.hidden, self.update = (graph("Slice", part, start, [_END], [1]) for part in (self.hidden, self.update))
         bands = [Linear(((band,),)) for band in decoder.head or decoder.embedding]
-        logits = graph.concat(linears(self._normed(decoder.final), bands), -1)
+        logits = graph.concat(linears(self._normed(decoder.head_transform), bands), -1)
         if decoder.head_bias is not None:
             logits = graph("Add", logits, graph.floats(decoder.head_bias))
         graph.output(graph("Slice", logits, [-1, 0], [_END, vocab], [1, 2]), "logits", ["batch", 1, vocab])

@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from runtime_cpu import onnx_folder
-from runtime_cpu.description import Bundle
-from runtime_cpu.figures import cached_numbers, describe
-from runtime_cpu.onnx_folder import DATA_FILE, PAST, PRESENT
+from runtime_cpu.io import onnx_folder
+from runtime_cpu.io.figures import cached_numbers, describe
+from runtime_cpu.io.onnx_folder import DATA_FILE, PAST, PRESENT
+from runtime_cpu.ir.decoder import Bundle
 from targets.onnx.decoder import build
 from targets.onnx.graph import Graph
 

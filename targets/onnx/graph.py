@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike, NDArray
 
-from quant.matrix import round_up
-from runtime_cpu.onnx_folder import DATA_FILE
+from quant.formats.matrix import round_up
+from runtime_cpu.io.onnx_folder import DATA_FILE
 
 IR_VERSION, OPSET = 10, 23
 ALIGNMENT = 64

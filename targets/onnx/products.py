@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx_ir import DataType
 
-from quant import grid
-from quant.formats import FLOAT16
-from quant.matrix import Matrix, round_up
-from runtime_cpu.description import Linear
+from quant.formats import FLOAT16, grid
+from quant.formats.matrix import Matrix, round_up
+from runtime_cpu.ir.decoder import Linear
 from targets.onnx.activations import Activation, Source
 from targets.onnx.codes import Container, stored_codes, stored_halves, stored_scales
 from targets.onnx.graph import Graph, Value

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
-from runtime_cpu import records
-from runtime_cpu.cores import usable_cores
 from runtime_cpu.extras import extra
-from runtime_cpu.gguf_file import MAX_ENTRIES, TENSOR_TYPES
-from runtime_cpu.native import object_code
+from runtime_cpu.io.gguf_file import MAX_ENTRIES, TENSOR_TYPES
+from runtime_cpu.kernels import records
+from runtime_cpu.native.cores import usable_cores
+from runtime_cpu.native.library import object_code
 from targets.sdk.platforms import Platform
 
 SOURCES = Path(__file__).with_name("c")

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from runtime_cpu.instruction_sets import INSTRUCTION_SETS
-from runtime_cpu.native import linux_triple
+from runtime_cpu.native.instruction_sets import INSTRUCTION_SETS
+from runtime_cpu.native.library import linux_triple
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from quant import e8p
-from runtime_cpu.kernels.compiler import kernel
+from quant.formats import e8p
+from runtime_cpu.kernels.dsl.compiler import kernel
+from runtime_cpu.kernels.dsl.memory import Ptr, loader
+from runtime_cpu.kernels.dsl.vector import I8, I32, Vec, Vector, call, intrinsic, primitive, shuffle, view, where
 from runtime_cpu.kernels.isa import common
-from runtime_cpu.kernels.memory import Ptr, loader
-from runtime_cpu.kernels.vector import I8, I32, Vec, Vector, call, intrinsic, primitive, shuffle, view, where
 
 __all__ = ["FLOAT_SUMS", "SHIFTED", "SIGNED", "WIDTH", "e8p_unpacker", "four", "look_up", "narrow", "pause", "widen"]
 

@@ -3,9 +3,9 @@
 import numpy as np
 from numba import types
 
-from runtime_cpu.kernels.compiler import kernel
+from runtime_cpu.kernels.dsl.compiler import kernel
+from runtime_cpu.kernels.dsl.vector import Vec, Vector, intrinsic, splat
 from runtime_cpu.kernels.isa import common
-from runtime_cpu.kernels.vector import Vec, Vector, intrinsic, splat
 
 WIDTH = 32
 FLOAT_SUMS = 6

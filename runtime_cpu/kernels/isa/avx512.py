@@ -4,11 +4,11 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from quant import e8p
-from runtime_cpu.kernels.compiler import kernel
+from quant.formats import e8p
+from runtime_cpu.kernels.dsl.compiler import kernel
+from runtime_cpu.kernels.dsl.memory import Ptr, loader
+from runtime_cpu.kernels.dsl.vector import I8, I32, Vec, Vector, call, constant, intrinsic, primitive, view, where
 from runtime_cpu.kernels.isa import common
-from runtime_cpu.kernels.memory import Ptr, loader
-from runtime_cpu.kernels.vector import I8, I32, Vec, Vector, call, constant, intrinsic, primitive, view, where
 
 WIDTH = 64
 FLOAT_SUMS = 24

@@ -7,8 +7,8 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from runtime_cpu.kernels.compiler import kernel
-from runtime_cpu.kernels.vector import F32, I16, Vector, call, primitive, splat, view
+from runtime_cpu.kernels.dsl.compiler import kernel
+from runtime_cpu.kernels.dsl.vector import F32, I16, Vector, call, primitive, splat, view
 
 _HALVES = ir.VectorType(ir.HalfType(), 16)
 

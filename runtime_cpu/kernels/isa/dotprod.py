@@ -1,8 +1,8 @@
 """64-bit ARM with the dot product instructions: Cortex-A55, Cortex-A76, Apple's A13 and later."""
 
+from runtime_cpu.kernels.dsl.vector import intrinsic
 from runtime_cpu.kernels.isa.arm import *  # noqa: F403
 from runtime_cpu.kernels.isa.arm import WORDS
-from runtime_cpu.kernels.vector import intrinsic
 
 PANEL = 4, 4
 SMALL_BITS = 0

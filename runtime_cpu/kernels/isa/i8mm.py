@@ -1,9 +1,9 @@
 """64-bit ARM with the int8 matrix instructions, for prefill: Cortex-A510, Cortex-A710, Apple's A15 and later."""
 
+from runtime_cpu.kernels.dsl.vector import intrinsic
 from runtime_cpu.kernels.isa import dotprod
 from runtime_cpu.kernels.isa.arm import *  # noqa: F403
 from runtime_cpu.kernels.isa.arm import WORDS
-from runtime_cpu.kernels.vector import intrinsic
 
 PANEL = 4, 6
 SMALL_BITS = 0

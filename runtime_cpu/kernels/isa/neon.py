@@ -3,11 +3,11 @@
 import numpy as np
 from numba import types
 
-from runtime_cpu.kernels.compiler import kernel
+from runtime_cpu.kernels.dsl.compiler import kernel
+from runtime_cpu.kernels.dsl.vector import Vec, Vector, convert, intrinsic, shuffle, splat, view
 from runtime_cpu.kernels.isa import common
 from runtime_cpu.kernels.isa.arm import *  # noqa: F403
 from runtime_cpu.kernels.isa.arm import WORDS
-from runtime_cpu.kernels.vector import Vec, Vector, convert, intrinsic, shuffle, splat, view
 
 PANEL = 4, 2
 SMALL_BITS = 5

@@ -3,9 +3,9 @@
 import numpy as np
 from llvmlite import ir
 
-from runtime_cpu.kernels.compiler import kernel
+from runtime_cpu.kernels.dsl.compiler import kernel
+from runtime_cpu.kernels.dsl.vector import I32, Vec, convert, primitive, view, where
 from runtime_cpu.kernels.isa import common
-from runtime_cpu.kernels.vector import I32, Vec, convert, primitive, view, where
 
 WIDTH = 16
 FLOAT_SUMS = 4

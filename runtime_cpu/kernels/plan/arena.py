@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
-from runtime_cpu.kernels.compiler import ensure, fallible, kernel
-from runtime_cpu.kernels.floats import LANES, cosine_and_sine
-from runtime_cpu.kernels.memory import Record, call_host, pointer, record
-from runtime_cpu.records import ENGINE, SPARE_ROWS, Status
+from runtime_cpu.kernels.dsl.compiler import ensure, fallible, kernel
+from runtime_cpu.kernels.dsl.memory import Record, call_host, pointer, record
+from runtime_cpu.kernels.ops.floats import LANES, cosine_and_sine
+from runtime_cpu.kernels.records import ENGINE, SPARE_ROWS, Status
 
 HIDDEN, PROJECTED, LATENTS, PREPARED, QUERIES, PARTIALS, MIXED, ATTENDED, UPDATE, LOGITS, BUFFERS = range(11)
 _MEMORY = int(Status.MEMORY)

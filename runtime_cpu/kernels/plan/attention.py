@@ -3,14 +3,14 @@
 import numpy as np
 
 from quant.formats import STEP_COLUMNS
-from runtime_cpu.kernels.compiler import ensure, fallible, kernel
-from runtime_cpu.kernels.floats import LANES, greater, smaller
-from runtime_cpu.kernels.memory import Record, pointer, record
+from runtime_cpu.kernels.dsl.compiler import ensure, fallible, kernel
+from runtime_cpu.kernels.dsl.memory import Record, pointer, record
+from runtime_cpu.kernels.ops.floats import LANES, greater, smaller
 from runtime_cpu.kernels.plan.arena import ATTENDED, MIXED, PARTIALS, QUERIES, buffer, pages, rounded, small, stride_of
 from runtime_cpu.kernels.plan.directory import DAMAGED, find, integer_at, named, part, required
 from runtime_cpu.kernels.plan.layers import LAYERS, NORM, OUT, K, Q, from_residual, inlet, onto_residual
 from runtime_cpu.kernels.plan.stages import cut, flush, over_tokens, queue, reserve, source, stage
-from runtime_cpu.records import ATTENTION, CHUNK, ENGINE, PLAN, Kind
+from runtime_cpu.kernels.records import ATTENTION, CHUNK, ENGINE, PLAN, Kind
 
 ATTENTION_BYTES = ATTENTION.itemsize
 _PAIRS, _MIX, _BLEND, _EXPANSION = (part(f".cache.{name}") for name in ("pairs", "mix", "blend", "expansion"))

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from quant.formats import STEP_COLUMNS, TILE_ROWS
-from runtime_cpu.description import ACTIVATIONS
-from runtime_cpu.gguf_schema import BLOCKS_KEY, CACHE_HEADS_KEY, CONFIG_KEYS, FORMAT_VERSION, VERSION_KEY
-from runtime_cpu.kernels.compiler import ensure, fallible
-from runtime_cpu.kernels.memory import Record, pointer
+from runtime_cpu.io.gguf_schema import BLOCKS_KEY, CACHE_HEADS_KEY, CONFIG_KEYS, FORMAT_VERSION, VERSION_KEY
+from runtime_cpu.ir.decoder import ACTIVATIONS
+from runtime_cpu.ir.validation import MAX_BLOCKS, MAX_CONSTANT, MAX_CONTEXT, MAX_HEAD_DIM, MAX_VOCAB, MAX_WIDTH
+from runtime_cpu.kernels.dsl.compiler import ensure, fallible
+from runtime_cpu.kernels.dsl.memory import Record, pointer
 from runtime_cpu.kernels.plan.directory import DAMAGED, extend, find, integer_at, optional, required
-from runtime_cpu.records import KEY_BASE, Status, key_of
-from runtime_cpu.validation import MAX_BLOCKS, MAX_CONSTANT, MAX_CONTEXT, MAX_HEAD_DIM, MAX_VOCAB, MAX_WIDTH
+from runtime_cpu.kernels.records import KEY_BASE, Status, key_of
 
 _NAMES = {**CONFIG_KEYS, "version": VERSION_KEY, "blocks": BLOCKS_KEY, "cache_heads": CACHE_HEADS_KEY}
 _KEYS: Any = namedtuple("_KEYS", _NAMES)._make(key_of(name.encode()) for name in _NAMES.values())  # type: ignore[attr-defined]

@@ -1,8 +1,10 @@
 """Plan the decoder's forward pass."""
 
-from runtime_cpu.kernels.compiler import ensure, fallible
-from runtime_cpu.kernels.floats import LANES
-from runtime_cpu.kernels.memory import Record, record
+from runtime_cpu.ir.validation import MAX_BANDS, MAX_SEGMENTS
+from runtime_cpu.kernels.dsl.compiler import ensure, fallible
+from runtime_cpu.kernels.dsl.memory import Record, record
+from runtime_cpu.kernels.ops.floats import LANES
+from runtime_cpu.kernels.ops.prepare import RELU
 from runtime_cpu.kernels.plan.arena import BUFFERS, HIDDEN, LOGITS, buffer, pages, rounded, small, stride_of
 from runtime_cpu.kernels.plan.attention import ATTENTION_BYTES, plan_attention
 from runtime_cpu.kernels.plan.directory import DAMAGED, named, numbered, optional, part, read_matrix, rows_of
@@ -18,9 +20,7 @@ from runtime_cpu.kernels.plan.layers import (
     read_gain,
 )
 from runtime_cpu.kernels.plan.stages import PRODUCT_BYTES, ROUNDS, TASK_BYTES, flush, note_upcoming, over_tokens, queue
-from runtime_cpu.kernels.prepare import RELU
-from runtime_cpu.records import EMBEDDING, ENGINE, INPUT, PLAN, Kind, key_of
-from runtime_cpu.validation import MAX_BANDS, MAX_SEGMENTS
+from runtime_cpu.kernels.records import EMBEDDING, ENGINE, INPUT, PLAN, Kind, key_of
 
 _BLOCK, _EMBEDDING, _HEAD, _OUTLET, _FINAL, _POSITIONS = map(
     key_of, b"blk embedding head outlet final positions".split()

@@ -6,11 +6,11 @@ import numpy as np
 from llvmlite import ir
 
 from quant.formats import FLOAT16, FORMATS, STEP_COLUMNS, TILE_ROWS
-from runtime_cpu.kernels.compiler import ensure, fallible, kernel, routine
-from runtime_cpu.kernels.memory import Record, pointer, record
-from runtime_cpu.kernels.vector import primitive
-from runtime_cpu.records import ENTRY, KEY_BASE, PRODUCT, Status, key_of
-from runtime_cpu.validation import MAX_WIDTH
+from runtime_cpu.ir.validation import MAX_WIDTH
+from runtime_cpu.kernels.dsl.compiler import ensure, fallible, kernel, routine
+from runtime_cpu.kernels.dsl.memory import Record, pointer, record
+from runtime_cpu.kernels.dsl.vector import primitive
+from runtime_cpu.kernels.records import ENTRY, KEY_BASE, PRODUCT, Status, key_of
 
 Part = tuple[int, int]
 DAMAGED = int(Status.DAMAGED)

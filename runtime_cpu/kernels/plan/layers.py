@@ -1,17 +1,17 @@
 """Plan the linear layers that read one inlet."""
 
-from runtime_cpu.description import INLET_OF
-from runtime_cpu.kernels.compiler import ensure, fallible
-from runtime_cpu.kernels.floats import greater
-from runtime_cpu.kernels.memory import Record, record
+from runtime_cpu.ir.decoder import INPUT_OF
+from runtime_cpu.ir.validation import MAX_SEGMENTS
+from runtime_cpu.kernels.dsl.compiler import ensure, fallible
+from runtime_cpu.kernels.dsl.memory import Record, record
+from runtime_cpu.kernels.ops.floats import greater
 from runtime_cpu.kernels.plan.arena import LATENTS, PROJECTED, UPDATE, buffer, odd_rotation, stride_of
 from runtime_cpu.kernels.plan.directory import DAMAGED, FLOAT_FORMAT, named, numbered, optional, part, required, rows_of
 from runtime_cpu.kernels.plan.stages import flush, over_tokens, queue, source
-from runtime_cpu.records import ENGINE, INPUT, Kind
-from runtime_cpu.validation import MAX_SEGMENTS
+from runtime_cpu.kernels.records import ENGINE, INPUT, Kind
 
 Q, K, V, OUT, GATE, UP, DOWN = range(7)
-LAYERS = tuple(part(f".{name}") for name in INLET_OF)
+LAYERS = tuple(part(f".{name}") for name in INPUT_OF)
 BIAS, NORM = part(".bias"), part(".norm")
 _GAIN, _ROTATED_GAIN = part(".gain"), part(".rotated_gain")
 _ADD_NORMED = int(Kind.ADD_NORMED)

@@ -1,11 +1,21 @@
 """Lay out stages of work as the flat list of tasks that the threads share."""
 
-from runtime_cpu.kernels.compiler import ensure, fallible, kernel, routine
-from runtime_cpu.kernels.floats import LANES, greater, smaller
-from runtime_cpu.kernels.memory import Record, copy, record
+from runtime_cpu.kernels.dsl.compiler import ensure, fallible, kernel, routine
+from runtime_cpu.kernels.dsl.memory import Record, copy, record
+from runtime_cpu.kernels.ops.floats import LANES, greater, smaller
 from runtime_cpu.kernels.plan.arena import PREPARED, buffer, rounded, small
 from runtime_cpu.kernels.plan.directory import DAMAGED, FLOAT_FORMAT, read_matrix
-from runtime_cpu.records import ENGINE, HEADER_BYTES, INPUT, PANEL_ROWS, PRODUCT, SPARE_ROWS, SUMS_BYTES, TASK, Kind
+from runtime_cpu.kernels.records import (
+    ENGINE,
+    HEADER_BYTES,
+    INPUT,
+    PANEL_ROWS,
+    PRODUCT,
+    SPARE_ROWS,
+    SUMS_BYTES,
+    TASK,
+    Kind,
+)
 
 INPUT_BYTES, PRODUCT_BYTES, TASK_BYTES = INPUT.itemsize, PRODUCT.itemsize, TASK.itemsize
 ROUNDS = 4  # large stages get several tasks a thread, so that fast cores take more of them

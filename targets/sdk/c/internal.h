@@ -1,4 +1,4 @@
-/* What the shim's files share. records.h is generated from runtime_cpu/records.py. */
+/* What the shim's files share. records.h is generated from runtime_cpu/kernels/records.py. */
 #define _GNU_SOURCE
 #define _DARWIN_C_SOURCE
 #include <stdatomic.h>

@@ -1,0 +1,1 @@
+"""Spend a budget on ranks and number formats."""

@@ -1,0 +1,1 @@
+"""Factor and quantize a model, one block at a time."""

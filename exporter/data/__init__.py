@@ -1,0 +1,1 @@
+"""Text for calibration and evaluation: read from files, or written by the model."""

@@ -1,0 +1,1 @@
+"""Score, gate, time and report on what was written."""

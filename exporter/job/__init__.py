@@ -1,0 +1,1 @@
+"""What an export runs within: options, outputs, resuming, memory, devices and processes."""

@@ -1,0 +1,1 @@
+"""Read a Hugging Face checkpoint or adapter into our description."""

@@ -1,0 +1,1 @@
+"""The one PyTorch forward pass, which runs any described model."""

@@ -1,0 +1,1 @@
+"""Win quality back by distillation from the original."""

@@ -1,0 +1,1 @@
+"""Measure the Hessians of each layer's inputs and outputs, and predict what compression costs."""

@@ -1,0 +1,1 @@
+"""Read the files of each target, and write outputs atomically."""

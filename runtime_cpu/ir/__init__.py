@@ -1,0 +1,1 @@
+"""What a compressed model is, whatever file holds it."""

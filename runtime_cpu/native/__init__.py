@@ -1,0 +1,1 @@
+"""Compile the kernels, load their object code, and give them threads."""

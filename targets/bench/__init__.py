@@ -1,0 +1,1 @@
+"""Time and check a model: here, on another machine, or under emulation."""

@@ -1,1 +1,0 @@
-"""Time and check a model on another machine, or under emulation."""

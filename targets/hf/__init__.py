@@ -1,0 +1,1 @@
+"""A folder of float factors that transformers loads."""
