@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from exporter.allocate.resources import check_memory, work_bytes
-from exporter.allocate.sizing import Planner
+from exporter.allocate.sizing import Planner, weights_of
 from exporter.compression import Compression
 from exporter.data.calibration import Corpus, read_corpus, split
 from exporter.data.self_written import write_windows
@@ -21,23 +21,23 @@ from exporter.job.devices import array, choose_device, here, working_on
 from exporter.job.options import EFFORTS, Options, parse_bytes
 from exporter.job.outputs import check_free, check_report, check_space, output_paths
 from exporter.job.workspace import Workspace, work_folder, workspace
-from exporter.models.llama_cpp import describe_for_llama_cpp
 from exporter.models.source import Source, open_source
 from runtime_cpu.errors import require
 from runtime_cpu.extras import extra
-from runtime_cpu.ir.decoder import Bundle, Decoder
+from runtime_cpu.io.bundle import Bundle
+from runtime_cpu.ir.decoder import Decoder
 from runtime_cpu.ir.validation import validate
 from runtime_cpu.native.library import kernels
-from targets.registry import TARGETS
+from targets.registry import get_target
 
 
 def run(options: Options) -> dict[str, Any]:
-    device, source = choose_device(options.device), open_source(options.model, options.revision)
+    device, source = choose_device(options.device), open_source(options.model, options.revision, options.base)
     with working_on(device), cluster.joined(device):
         paths, predicted = output_paths(options, source.name), dict[str, dict[str, Any]]()
         for planner in (planners := planners_for(source, options)):
             hollow = planner.hollow(planner.draft)
-            predicted |= {name: TARGETS[name].predict(hollow) for name in planner.options.targets}
+            predicted |= {name: get_target(name).predict(hollow) for name in planner.options.targets}
         texts = [
             None if text is None else read_corpus(text, source.vocabulary, source.shape.config, options.seed)
             for text in (options.calibration, options.recovery_data)
@@ -64,14 +64,14 @@ def planners_for(source: Source, options: Options) -> list[Planner]:
         unset = getattr(options, name) == getattr(Options, name)
         require(unset, f"--{name.replace('_', '-')} does not apply to {source.name}, which is factored already")
     planners = []
-    for kind in dict.fromkeys(TARGETS[name].weights for name in options.targets):
-        own = options.for_weights(kind, [name for name in options.targets if TARGETS[name].weights == kind])
-        stock = describe_for_llama_cpp(source.architecture) if kind == "stock" else None
-        shape = replace(source.shape, fused=tuple(stock.linears.values())) if stock else source.shape
+    for kind in dict.fromkeys(weights_of(name) for name in options.targets):
+        own = options.for_weights(kind, [name for name in options.targets if weights_of(name) == kind])
+        stock = source.origin if kind == "stock" else None
+        shape = replace(source.shape, fused=stock.stacked_layers) if stock else source.shape
         about: dict[str, Any] = {
             "vocabulary": source.vocabulary,
             "original_parameters": source.parameters,
-            "llama_cpp": stock,
+            "origin": source.origin,
         }
         planners.append(
             Planner(shape, own, partial(Bundle, source.name, settings=own.settings() | source.settings, **about))

@@ -6,12 +6,12 @@ from typing import Any
 
 from runtime_cpu.backends.kernels import KernelEngine
 from runtime_cpu.errors import require
+from runtime_cpu.io.bundle import Bundle
 from runtime_cpu.io.figures import gguf_figures
 from runtime_cpu.io.gguf_file import read_gguf
 from runtime_cpu.io.hf_folder import hf_figures, is_hf_folder, read_hf_folder
 from runtime_cpu.io.llama_cpp_file import is_llama_cpp_file, llama_cpp_figures, read_manifest
 from runtime_cpu.io.onnx_folder import MANIFEST_FILE, read_folder
-from runtime_cpu.ir.decoder import Bundle
 from runtime_cpu.model import Model, context_length
 from runtime_cpu.native.cores import thread_count
 

@@ -15,7 +15,10 @@ from exporter.allocate.placeholder import placeholder_decoder, random_matrices
 from exporter.models.layout import Band, Form, Layout
 from exporter.nn.embedding import EmbeddingNet, final_features
 from quant.formats import FORMATS
-from runtime_cpu.ir.decoder import INPUT_OF, Bundle, CacheShape, Config, InputTransform
+from runtime_cpu.io.bundle import Bundle
+from runtime_cpu.ir.config import CacheShape
+from runtime_cpu.ir.decoder import INPUT_OF, InputTransform
+from runtime_cpu.ir.flat_config import FlatConfig
 from runtime_cpu.text.vocabulary import Vocabulary
 
 TEMPLATE = (
@@ -85,13 +88,14 @@ def transformers_logits(folder, ids):
         return transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([ids])).logits[0].float().numpy()
 
 
-CONFIG = Config(96, 160, 8, 4, 16, 345, 4096, 1e-5, 0.25, tuple(0.5**pair for pair in range(8)))
+FLAT_CONFIG = FlatConfig(96, 160, 8, 4, 16, 345, 4096, 1e-5, 0.25, tuple(0.5**pair for pair in range(8)))
+CONFIG = FLAT_CONFIG.with_blocks(2)
 
 
 def random_bundle(name="e8p", rank=64, cache=CacheShape(2, 16), tied=True, bands=None):  # noqa: B008
     """Random codes, with random gains, biases and cache projection."""
     number_format, rng = FORMATS[name], np.random.default_rng(1)
-    table = bands or (Band(CONFIG.table_rows, number_format),)
+    table = bands or (Band(CONFIG.embedding_rows, number_format),)
     layout = Layout((dict.fromkeys(INPUT_OF, Form(number_format, rank)),) * 2, cache, table, None if tied else table)
     decoder = placeholder_decoder(CONFIG, layout, random_matrices(0))
 
@@ -111,8 +115,7 @@ def random_bundle(name="e8p", rank=64, cache=CacheShape(2, 16), tied=True, bands
             mix=rng.standard_normal(block.low_rank_cache.mix.shape, np.float32),
         )
         blocks.append(
-            replace(
-                block,
+            block.with_weights(
                 transforms={k: vary(v) for k, v in block.transforms.items()},
                 linears=linears,
                 low_rank_cache=latent,
@@ -139,7 +142,7 @@ def mixed_bundle():
         for index, (key, linear) in enumerate(block.linears.items()):
             extra = others[index % 3][key].segments
             linears[key] = replace(linear, segments=extra + linear.segments if blocks else linear.segments + extra)
-        blocks.append(replace(block, linears=linears))
+        blocks.append(block.with_weights(linears=linears))
     return replace(bundle, decoder=replace(bundle.decoder, blocks=blocks))
 
 

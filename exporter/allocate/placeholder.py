@@ -8,7 +8,8 @@ import numpy as np
 from exporter.models.layout import POSITIONS_FORMAT, Band, Form, Layout, needs_rotation
 from quant.formats import FLOAT16, TILE_ROWS, bfloat16
 from quant.formats.matrix import AnyFormat, Matrix
-from runtime_cpu.ir.decoder import Block, Config, Decoder, InputTransform, Linear, LowRankCache
+from runtime_cpu.ir.config import Config
+from runtime_cpu.ir.decoder import Block, Decoder, InputTransform, Linear, LowRankCache
 from runtime_cpu.native.threads import pages
 
 MatrixMaker = Callable[[AnyFormat, int, int], Matrix]
@@ -25,7 +26,7 @@ def random_matrices(seed: int) -> MatrixMaker:
     random = np.random.default_rng(seed)
 
     def make(number_format: AnyFormat, rows: int, columns: int) -> Matrix:
-        if number_format is FLOAT16:
+        if number_format.is_float:
             return Matrix.from_floats(random.standard_normal((rows, columns), np.float32) / columns**0.5)
         shape = number_format.codes_shape(rows, columns)
         codes = pages(math.prod(shape)).reshape(shape)  # aligned, as in a file
@@ -44,7 +45,7 @@ def placeholder_decoder(config: Config, layout: Layout, make: MatrixMaker, biase
     def inlet(width: int, formats: list[AnyFormat]) -> InputTransform:
         return InputTransform(np.ones(width, np.float16), rotated=needs_rotation(formats))
 
-    def block(forms: dict[str, Form]) -> Block:
+    def block(own, forms: dict[str, Form]) -> Block:
         linears = {
             name: Linear(
                 tuple(
@@ -60,12 +61,16 @@ def placeholder_decoder(config: Config, layout: Layout, make: MatrixMaker, biase
         }
         norms = {name: np.ones(width, np.float16) for name, width in config.output_norms.items()}
         if cache == config.full_cache:
-            return Block(inlets, linears, None, norms)
+            return Block.from_names(own, inlets, linears, None, norms)
         pairs = np.arange(cache.width // 2, dtype=np.int32) % (config.head_dim // 2)
         mix = np.full((config.kv_heads, cache.width), 0.5, np.float32)
         expansion = make(layout.expansion, *config.expansion_shape(cache))
-        return Block(
-            inlets, linears, LowRankCache(cache.heads, pairs, mix, expansion, mix if config.head_norms else None), norms
+        return Block.from_names(
+            own,
+            inlets,
+            linears,
+            LowRankCache(cache.heads, pairs, mix, expansion, mix if config.head_norms else None),
+            norms,
         )
 
     def table(bands: tuple[Band, ...]) -> tuple[Matrix, ...]:
@@ -76,8 +81,11 @@ def placeholder_decoder(config: Config, layout: Layout, make: MatrixMaker, biase
         for bands in (layout.embedding, layout.head or layout.embedding)
     )
     head = table(layout.head) if layout.head else None
-    embedding, blocks = table(layout.embedding), [block(forms) for forms in layout.blocks]
-    bias, positions = np.zeros(config.table_rows, np.float16) if config.centred else None, None
+    embedding, blocks = (
+        table(layout.embedding),
+        [block(own, forms) for own, forms in zip(config.blocks, layout.blocks, strict=True)],
+    )
+    bias, positions = np.zeros(config.embedding_rows, np.float16) if config.centred else None, None
     if config.learned_positions:
         positions = make(POSITIONS_FORMAT if outlet.rotated else FLOAT16, config.position_rows, config.hidden)
     return Decoder(config, embedding, outlet, blocks, final, head, bias, positions)

@@ -13,7 +13,7 @@ from quant.formats import E8P, FLOAT16, FORMATS, STEP_COLUMNS, TILE_ROWS, Format
 from quant.formats.ggml import BLOCK_FORMATS
 from quant.formats.matrix import AnyFormat, round_up
 from runtime_cpu.errors import require
-from runtime_cpu.ir.decoder import CacheShape, Config
+from runtime_cpu.ir.config import CacheShape, Config
 
 LossModel = Callable[[Form], float]
 RowsLoss = Callable[[int, int, int], float]
@@ -136,7 +136,7 @@ def plan_ratio(shape: Shape, options: Options, losses: list[dict[str, LossModel]
             ranks = [None] if options.removed == 0 else _ranks(*size) + [None] * options.keep_whole
             forms = [Form(number_format, rank) for rank in ranks]
             menus.append([_Choice(form.parameters(*size), models[name](form), form) for form in forms])
-    table = (Band(config.table_rows, format_for(max(bits, 4), options.codebook)),)
+    table = (Band(config.embedding_rows, format_for(max(bits, 4), options.codebook)),)
     forms = _allocate(menus, budget * shape.blocks)
     if shape.factored:
         forms = [Form(number_format, block[name].rank) for block in shape.factored.blocks for name in shapes]
@@ -168,7 +168,7 @@ def plan_bytes(
     config, cache, menus = shape.config, shape.cache(options), []
     shapes = config.shapes(cache)
     groups = shape.fused or [(name,) for name in shapes]
-    spans = [(0, config.table_rows)] if stock else list(pairwise(_row_cuts(config.table_rows)))
+    spans = [(0, config.embedding_rows)] if stock else list(pairwise(_row_cuts(config.embedding_rows)))
 
     def formats(columns: int) -> list[AnyFormat]:
         if stock:

@@ -16,7 +16,7 @@ def least_memory(shape: Shape) -> int:
     """With every activation on disk: the solvers' squares of the widest side, one block, and the tables."""
     config = shape.config
     sizes = config.shapes(config.full_cache).values()
-    block, table = sum(map(math.prod, sizes)), config.table_rows * config.hidden
+    block, table = sum(map(math.prod, sizes)), config.embedding_rows * config.hidden
     solving = 4 * _SQUARES * max(map(max, sizes)) ** 2 + 2 * _BLOCK_COPIES * block
     return _BASE + 2 * table * (1 if shape.tied else 2) + max(solving, 2 * _TABLE_COPIES * table)
 
@@ -39,5 +39,5 @@ def work_bytes(shape: Shape, options: Options, output_bytes: int) -> int:
     measured = shape.blocks * (4 * sum(rows**2 for rows, _ in sizes) + effort.fitting_windows * window)
     floats = 2 * shape.blocks * sum(map(math.prod, sizes))
     published = (options.method != "auto") * (measured + floats * (3 if effort.steps else 1))
-    report = bool(options.report) * (floats + 4 * config.table_rows * config.hidden)
+    report = bool(options.report) * (floats + 4 * config.embedding_rows * config.hidden)
     return measured + published + report + 2 * (3 * effort.fitting_windows + effort.steps) * window + 3 * output_bytes

@@ -11,12 +11,17 @@ from exporter.job.options import DEFAULT_BITS, Options
 from exporter.models.layout import Layout
 from quant.formats.ggml import BLOCK_FORMATS
 from runtime_cpu.errors import require
-from runtime_cpu.ir.decoder import Bundle
-from targets.registry import TARGETS
+from runtime_cpu.io.bundle import Bundle
+from targets.registry import get_target
 
 _ATTEMPTS = 12
 _STOCK_BITS = {bits: BLOCK_FORMATS[name].bits for bits, name in {2: "Q2_K", 3: "Q3_K", 4: "IQ4_NL", 8: "Q8_0"}.items()}
 _UNNOTICED = 0.05  # a predicted loss too small to advise on
+
+
+def weights_of(name: str) -> str:
+    capabilities = get_target(name).capabilities
+    return "floats" if not capabilities.quantizes else "packed" if capabilities.factors else "stock"
 
 
 def _megabytes(count: int) -> str:
@@ -32,7 +37,7 @@ class Planner:
 
     @property
     def weights(self) -> str:
-        return TARGETS[self.options.targets[0]].weights
+        return weights_of(self.options.targets[0])
 
     @property
     def stock(self) -> bool:
@@ -60,7 +65,7 @@ class Planner:
     def file_bytes(self, layout: Layout) -> int:
         """Of the largest output."""
         bundle = self.hollow(layout)
-        return max(TARGETS[name].predict(bundle)["file_bytes"] for name in self.options.targets)
+        return max(get_target(name).predict(bundle)["file_bytes"] for name in self.options.targets)
 
     def plan(self, losses: list[dict[str, LossModel]] | None = None, rows_loss: RowsLoss | None = None) -> Layout:
         """Without measured losses, every matrix is taken to matter equally."""
@@ -105,7 +110,7 @@ class Planner:
             f"llama.cpp's {bits}-bit types need rows that are multiples of 256, and this model has {config.hidden} and "
             f"{config.intermediate}: the least that it can reach is --size {_megabytes(floor)}",
         )
-        tables = config.table_rows * config.hidden * (2 - self.shape.tied) * _STOCK_BITS[max(bits, 4)] / 8
+        tables = config.embedding_rows * config.hidden * (2 - self.shape.tied) * _STOCK_BITS[max(bits, 4)] / 8
         return plan_bytes(self.shape, self.options, linears + tables, losses, rows_loss, stock=True)
 
     def gain_from_size(self, layout: Layout, losses: list[dict[str, LossModel]], rows_loss: RowsLoss) -> float:

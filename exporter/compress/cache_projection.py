@@ -13,7 +13,8 @@ from exporter.nn.layers import rotate
 from exporter.stats.svd import whitened_svd
 from quant.formats import Format
 from quant.solvers.ldlq import damp, quantize
-from runtime_cpu.ir.decoder import CacheShape, Config, LowRankCache
+from runtime_cpu.ir.config import CacheShape, Config
+from runtime_cpu.ir.decoder import LowRankCache
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ from exporter.nn.layers import MatrixNet, rotate
 from exporter.stats.moments import balance
 from exporter.stats.prediction import typical_eigenvalue
 from exporter.stats.sensitivity import TableSensitivity
-from quant.formats import FLOAT16
 from quant.formats.matrix import AnyFormat, Matrix
 from quant.solvers.ldlq import damp, quantize
 from runtime_cpu.ir.decoder import Decoder, Embedding, InputTransform
@@ -47,7 +46,7 @@ def _balanced(decoder: Decoder, found: TableSensitivity, stock: bool) -> list[tu
 
 
 def predict_tables(decoder: Decoder, found: TableSensitivity, stock: bool) -> RowsLoss:
-    shares = torch.full([decoder.config.table_rows], _UNSEEN_SHARE / decoder.config.vocab)
+    shares = torch.full([decoder.config.embedding_rows], _UNSEEN_SHARE / decoder.config.vocab)
     shares[: len(found.shares)] += (1 - _UNSEEN_SHARE) * found.shares
     losses = []
     for table, gain, hessian in _balanced(decoder, found, stock):
@@ -61,7 +60,7 @@ def quantize_tables(
 ) -> Decoder:
     """The decoder with its tables stored as the layout says."""
     layouts = [layout.embedding, *filter(None, [layout.head])]
-    if all(band.format is FLOAT16 for bands in layouts for band in bands):
+    if all(band.format.is_float for bands in layouts for band in bands):
         return decoder
     tables, gains, rotated = list[Embedding](), [], not layout.stock
     for (table, gain, hessian), bands in zip(_balanced(decoder, found, layout.stock), layouts, strict=True):

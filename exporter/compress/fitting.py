@@ -23,7 +23,6 @@ from exporter.nn.layers import BlockNet, InputTransformNet, LinearNet, rotate
 from exporter.stats.moments import Moments, average, balance, cross, gram
 from exporter.stats.prediction import column_demands
 from exporter.stats.sensitivity import Sensitivity
-from quant.formats import FLOAT16
 from quant.solvers.ldlq import damp
 from runtime_cpu.ir.decoder import NORMED, Block, Decoder, InputTransform, Linear
 
@@ -43,7 +42,13 @@ def fit(original: Decoder, layout: Layout, windows: Tensor, found: Sensitivity, 
         attend = AttentionNet(original.config, index, reference.low_rank_cache, fast_dtype())
         hidden.copy_(reference.net(hidden, fitter.fit_stage, attend, in_batches))
         wanted.copy_(reference.output)
-        blocks[index] = Block(fitter.transforms, fitter.linears, reference.low_rank_cache, reference.net.block.norms)
+        blocks[index] = Block.from_names(
+            original.config.blocks[index],
+            fitter.transforms,
+            fitter.linears,
+            reference.low_rank_cache,
+            reference.net.block.norms,
+        )
         del reference, fitter, measured
     return replace(decoder, blocks=blocks)
 
@@ -113,7 +118,7 @@ class _BlockFitter:
             missed = in_batches(lambda y, x, w=rounded: y - functional.linear(x, w), wanted[name], source).flatten(0, 1)
             if biased:
                 missed -= average(missed, tokens).to(missed)
-            signs = random_signs(0 if form.format is FLOAT16 else form.rank or 0, self.generator)
+            signs = random_signs(0 if form.format.is_float else form.rank or 0, self.generator)
             jobs.append(partial(job, name, cross(missed, x, tokens), signs))
         del missed, rounded, weight
         results = cluster.share(jobs, [weight.numel() for weight in weights.values()])

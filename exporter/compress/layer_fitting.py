@@ -9,7 +9,6 @@ from exporter.models.layout import Form
 from exporter.nn.layers import rotate
 from exporter.stats.moments import INPUT_DAMPING, OUTPUT_DAMPING
 from exporter.stats.svd import whitened_svd
-from quant.formats import FLOAT16
 from quant.formats.matrix import Matrix
 from quant.solvers.ldlq import damp, quantize
 from quant.solvers.products import linear
@@ -35,7 +34,7 @@ def _fit_matrices(weight: Tensor, form: Form, inputs: Tensor, outputs: Tensor, s
         return (quantize(weight, form.format, inputs, outputs, _ROUNDING_DAMPING),)
     weighting = damp(outputs, OUTPUT_DAMPING)
     up, down = factor(weight, inputs, weighting, form.rank)
-    if form.format is FLOAT16:
+    if form.format.is_float:
         return as_floats(down, up)
 
     # A rotation between the factors costs nothing to run, and evens out both them and the int8 latent.

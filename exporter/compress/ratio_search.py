@@ -37,7 +37,7 @@ class _Leading(Sequence[Block]):
             ((down, up),), rank = block.linears[name].segments, form.rank or 0
             factors = down.cut(0, rank), replace(up, codes=up.codes[:, : rank // STEP_COLUMNS])
             linears[name] = replace(block.linears[name], segments=(factors,))
-        return replace(block, linears=linears)
+        return block.with_weights(linears=linears)
 
 
 def search_scores(

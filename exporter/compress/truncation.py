@@ -68,4 +68,4 @@ def _truncate_block(reference: Reference, ranks: dict[str, int | None], method: 
         for name, result in zip(weights, cluster.share(jobs, [w.numel() for w in weights.values()]), strict=True):
             bias = net.linears[name].bias
             linears[name] = Linear((unpack(result),), None if bias is None else halves(reference.projected(name, bias)))
-    return Block(inlets, linears, reference.low_rank_cache, net.block.norms)
+    return Block.from_names(net.block.config, inlets, linears, reference.low_rank_cache, net.block.norms)

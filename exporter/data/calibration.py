@@ -13,7 +13,7 @@ from exporter.data.passages import PIECE, Passage, read_passages
 from exporter.job.devices import seeded
 from exporter.job.options import EFFORTS, Location
 from runtime_cpu.errors import InputError, require
-from runtime_cpu.ir.decoder import Config
+from runtime_cpu.ir.config import Config
 from runtime_cpu.text.vocabulary import Vocabulary
 
 WINDOW = 512

@@ -13,8 +13,8 @@ from exporter.allocate.planning import Shape, plan_ratio
 from exporter.job.options import Options
 from exporter.models.layout import Form, layout_of
 from runtime_cpu.errors import require
+from runtime_cpu.io.bundle import Bundle
 from runtime_cpu.io.gguf_file import read_gguf
-from runtime_cpu.ir.decoder import Bundle
 from runtime_cpu.loading import inspect, open_bundle, open_model, target_of
 from runtime_cpu.text.vocabulary import Vocabulary
 from targets.bench.estimate import estimates

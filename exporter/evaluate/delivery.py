@@ -10,9 +10,9 @@ from exporter.evaluate.verification import Scorer, failure
 from exporter.job.options import Options
 from exporter.job.outputs import set_aside
 from exporter.job.workspace import Workspace
+from runtime_cpu.io.bundle import Bundle
 from runtime_cpu.io.files import put_in_place, scratch_beside
-from runtime_cpu.ir.decoder import Bundle
-from targets.registry import TARGETS
+from targets.registry import get_target
 
 
 def deliver(
@@ -27,8 +27,10 @@ def deliver(
     scratch.folder.mkdir()
     drafts, results = {name: scratch.folder / name for name in paths}, []
     for name, draft in drafts.items():
-        TARGETS[name].write(bundles[name], draft)
-        results.append({"target": name, **judge.figures(draft, bundles[name])})
+        get_target(name).write(bundles[name], draft)
+        differences = get_target(name).text_differences(bundles[name], draft)
+        figures = judge.figures(draft, bundles[name], get_target(name))
+        results.append({"target": name, **figures, "text_differences": differences})
     problem = next(filter(None, (failure(result, options) for result in results)), None)
     for result, (name, path) in zip(results, paths.items(), strict=True):
         if problem or (os.path.lexists(path) and not options.overwrite):  # it may have appeared meanwhile

@@ -9,13 +9,15 @@ import torch
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 import runtime_cpu
-from exporter.evaluate.verification import greedy_reply, runnable, sample_prompts
+from exporter.evaluate.verification import greedy_reply, sample_prompts
 from exporter.models.layout import layout_of
 from exporter.nn.layers import BlockNet
-from runtime_cpu.ir.decoder import Bundle, Decoder
+from runtime_cpu.io.bundle import Bundle
+from runtime_cpu.ir.decoder import Decoder
 from runtime_cpu.loading import inspect
 from targets.bench.fresh_run import measure_afresh
 from targets.gguf import file as gguf
+from targets.registry import get_target
 
 _POINTS, _DECADES = 64, 3
 
@@ -62,7 +64,7 @@ def render_report(
     columns[0] |= {"perplexity": summary["original_perplexity"], "kl_divergence": 0, "top1_agreement": 1}
     for output in summary["outputs"]:
         columns.append(
-            output | {"replies": _replies(Path(output["path"])) if runnable(bundles[output["target"]]) else {}}
+            output | {"replies": _replies(Path(output["path"])) if get_target(output["target"]).has_runtime() else {}}
         )
     pages = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     return pages.get_template("report.html").render(

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,12 @@ from exporter.job.devices import array, here
 from exporter.job.options import Options
 from exporter.nn.embedding import EmbeddingNet, final_features
 from runtime_cpu.errors import InputError
-from runtime_cpu.ir.decoder import Bundle, Decoder
+from runtime_cpu.io.bundle import Bundle
+from runtime_cpu.ir.decoder import Decoder
 from runtime_cpu.loading import inspect
 from runtime_cpu.model import Model
 from targets.bench.fresh_run import measure_afresh
+from targets.target import Target
 
 COLLAPSE = 30
 _QUESTIONS = (
@@ -46,8 +47,8 @@ class Scorer:
     def __init__(self, original: Decoder, held_out: Tensor) -> None:
         self.original, self._held_out, self._wanted = original, held_out, dict[int, Predictions]()
 
-    def figures(self, path: Path, bundle: Bundle) -> dict[str, Any]:
-        model = runtime_cpu.load(path) if runnable(bundle) else None
+    def figures(self, path: Path, bundle: Bundle, target: Target) -> dict[str, Any]:
+        model = runtime_cpu.load(path) if target.has_runtime() else None
         held_out = self._held_out[:, : model.engine.context if model else None]
         windows, length = held_out.tolist(), held_out.shape[1]
         if length not in self._wanted:
@@ -59,10 +60,6 @@ class Scorer:
         comparison = compare(logits_of(model, windows), windows, wanted)
         sample = {"sample_prompt": (prompt := sample_prompts(model)[0]), "sample_reply": greedy_reply(model, prompt)}
         return {**inspect(path), **asdict(comparison), "scored_in": model.engine.name, **measure_afresh(path), **sample}
-
-
-def runnable(bundle: Bundle) -> bool:
-    return bundle.llama_cpp is None or find_spec("llama_cpp") is not None
 
 
 def sample_prompts(model: Model) -> tuple[str, ...]:

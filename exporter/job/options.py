@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from runtime_cpu.errors import InputError, require
+from targets.registry import TARGETS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_RATIO, DEFAULT_KV_RATIO, DEFAULT_BITS = 0.2, 0.25, 4
 CHOICES: dict[str, tuple[Any, ...]] = {
-    "target": ("gguf", "onnx", "llama.cpp", "hf"),
+    "target": tuple(TARGETS),
     "bits": (2, 3, 4, 8, 16),
     "codebook": ("e8p", "int"),
     "method": ("auto", "svd-llm", "dipsvd", "asvd", "fwsvd", "svd"),
@@ -53,6 +54,7 @@ class Options:
 
     model: Location = DEFAULT_MODEL
     revision: str | None = None
+    base: Location | None = None
     target: str | list[str] | tuple[str, ...] = "gguf"
     output: Location | None = None
     bits: int | None = None
@@ -136,7 +138,18 @@ class Options:
     def settings(self) -> dict[str, Any]:
         """What shaped the weights. Paths lose their folders, which are nobody else's business."""
         settings = asdict(self)
-        for name in ("model", "target", "output", "max_kl", "device", "memory", "report", "dry_run", "overwrite"):
+        for name in (
+            "model",
+            "base",
+            "target",
+            "output",
+            "max_kl",
+            "device",
+            "memory",
+            "report",
+            "dry_run",
+            "overwrite",
+        ):
             del settings[name]
         for name in ("calibration", "recovery_data"):
             settings[name] = settings[name] and Path(settings[name]).name

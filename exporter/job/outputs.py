@@ -7,7 +7,7 @@ from pathlib import Path
 
 from exporter.job.options import DEFAULT_BITS, Options
 from runtime_cpu.errors import require
-from targets.registry import TARGETS
+from targets.registry import get_target
 
 
 def output_paths(options: Options, model_name: str) -> dict[str, Path]:
@@ -19,7 +19,7 @@ def output_paths(options: Options, model_name: str) -> dict[str, Path]:
     if options.planned:
         label = f"{options.size_bytes / 1e6:g}MB" if options.size_bytes else "auto"
     labels = {name: f"ratio{options.removed:g}" if name == "hf" else label for name in options.targets}
-    return {name: (given or Path()) / f"{model_name}-{own}{TARGETS[name].suffix}" for name, own in labels.items()}
+    return {name: (given or Path()) / f"{model_name}-{own}{get_target(name).suffix}" for name, own in labels.items()}
 
 
 def _nearest_folder(path: Path) -> Path:
@@ -47,7 +47,7 @@ def check_free(paths: dict[str, Path], overwrite: bool) -> None:
         _check_writable(path)
         if os.path.lexists(path):
             require(
-                TARGETS[name].replaces(path), f"{path} exists and is not an earlier {name} export; choose another -o"
+                get_target(name).replaces(path), f"{path} exists and is not an earlier {name} export; choose another -o"
             )
             require(overwrite, f"{path} exists; choose another -o, or pass --overwrite")
 

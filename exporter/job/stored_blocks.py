@@ -13,7 +13,8 @@ from exporter.job.workspace import Workspace
 from quant.formats import bfloat16
 from quant.formats.matrix import Matrix
 from runtime_cpu.io.gguf_schema import Parts, block_tensors, matrix_tensors
-from runtime_cpu.ir.decoder import Block, Config
+from runtime_cpu.ir.config import Config
+from runtime_cpu.ir.decoder import Block
 
 
 def as_tensors(arrays: Iterable[tuple[str, NDArray]]) -> Tensors:
@@ -55,8 +56,8 @@ class StoredBlocks(Sequence[Block]):
 
     def __getitem__(self, index: Any) -> Any:
         tensors = self.work.load(f"block-{range(self.length)[index]}")
-        return as_parts(tensors).block("", self.config, int(tensors["cache.heads"]))
+        return as_parts(tensors).block("", self.config.blocks[index], int(tensors["cache.heads"]))
 
     def __setitem__(self, index: int, block: Block) -> None:
-        heads = torch.tensor(block.cache_shape(self.config).heads)
-        self.work.save(f"block-{index}", {**as_tensors(block_tensors(block, self.config)), "cache.heads": heads})
+        heads = torch.tensor(block.cache_shape.heads)
+        self.work.save(f"block-{index}", {**as_tensors(block_tensors(block)), "cache.heads": heads})

@@ -12,7 +12,9 @@ from exporter.models.families import TEXT_PARTS, Family, family_of
 from quant.formats import STEP_COLUMNS, TILE_ROWS
 from quant.formats.matrix import round_up
 from runtime_cpu.errors import require
-from runtime_cpu.ir.decoder import Config
+from runtime_cpu.io.bundle import Origin
+from runtime_cpu.ir.config import Config
+from runtime_cpu.ir.flat_config import FlatConfig
 from runtime_cpu.ir.validation import MAX_BLOCKS, validate_config
 
 _ROPES = ("default", "linear", "llama3", "yarn", "longrope")
@@ -26,7 +28,7 @@ class Architecture:
     family: Family
     source: Any
     """The config as transformers reads it."""
-    exact: Config
+    exact: FlatConfig
     """At the model's own widths."""
 
     @property
@@ -47,7 +49,7 @@ class Architecture:
         def padded(frequencies: tuple[float, ...]) -> tuple[float, ...]:
             return frequencies + (0.0,) * (head_dim // 2 - len(frequencies)) if frequencies else ()
 
-        return replace(
+        flat = replace(
             exact,
             hidden=hidden,
             intermediate=round_up(exact.intermediate, STEP_COLUMNS),
@@ -58,12 +60,21 @@ class Architecture:
             long_frequencies=padded(exact.long_frequencies),
             local_frequencies=padded(exact.local_frequencies),
         )
+        return flat.with_blocks(self.blocks)
+
+    @property
+    def origin(self) -> Origin:
+        layers_of: dict[str, list[str]] = {}
+        for layer, stored_name in self.family.linears.items():
+            layers_of.setdefault(stored_name, []).append(layer)
+        stacked = tuple(tuple(layers) for layers in layers_of.values())
+        return Origin(self.source, self.exact.with_blocks(self.blocks), stacked)
 
     @property
     def parameters(self) -> int:
         """Of the matrices and the main norms."""
         exact = self.exact
-        block = sum(map(math.prod, exact.shapes(exact.full_cache).values())) + 2 * exact.hidden
+        block = sum(map(math.prod, exact.with_blocks(self.blocks).blocks[0].shapes().values())) + 2 * exact.hidden
         rows = exact.vocab * (1 if self.tied else 2) + exact.max_positions * exact.learned_positions
         return self.blocks * block + (rows + 1) * exact.hidden
 
@@ -92,14 +103,14 @@ def read_architecture(path: Path) -> Architecture:
     return architecture
 
 
-def _describe(family: Family, source: Any) -> Config:
+def _describe(family: Family, source: Any) -> FlatConfig:
     heads, hidden = source.num_attention_heads, source.hidden_size
     head_dim, epsilon = getattr(source, "head_dim", None) or hidden // heads, _LAYER_NORM_EPSILON
     embedded = getattr(source, "word_embed_proj_dim", hidden)
     require(embedded == hidden, f"the setting word_embed_proj_dim = {embedded} is not supported")
     if not family.layer_norm:
         epsilon = float(source.rms_norm_eps)
-    config = Config(
+    config = FlatConfig(
         hidden=hidden,
         intermediate=getattr(source, family.intermediate),
         heads=heads,
@@ -134,7 +145,7 @@ def _by_layer_type(source: Any) -> bool:
     return any(kind in getattr(source, "rope_parameters", ()) for kind in _LAYER_TYPES)
 
 
-def _with_rope(config: Config, source: Any) -> Config:
+def _with_rope(config: FlatConfig, source: Any) -> FlatConfig:
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     def turning(layer_type: str | None, length: int | None = None) -> tuple[tuple[float, ...], float]:

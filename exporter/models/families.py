@@ -12,8 +12,6 @@ class Family:
 
     required: dict[str, tuple[Any, ...]]
     """Settings that change the arithmetic, and the values that we implement."""
-    stock: str | None
-    """llama.cpp's architecture, if it has one."""
     embedding: str = "model.embed_tokens"
     head: str = "lm_head"
     final_norm: str = "model.norm"
@@ -47,16 +45,15 @@ class Family:
 _SILU = {"hidden_act": ("silu", "swish")}
 _WHOLE_ROPE = {"partial_rotary_factor": (None, 1), "rope_interleaved": (None, False)}
 _HEAD_NORMS = {"q": "self_attn.q_norm", "k": "self_attn.k_norm"}
-_MISTRAL = Family(_SILU | _WHOLE_ROPE, "llama")
+_MISTRAL = Family(_SILU | _WHOLE_ROPE)
 
 FAMILIES = {
     "llama": replace(_MISTRAL, required=_MISTRAL.required | {"sliding_window": (None,)}),
     "mistral": _MISTRAL,
-    "qwen2": replace(_MISTRAL, stock="qwen2", required=_MISTRAL.required | {"use_mrope": (None, False)}),
-    "qwen3": replace(_MISTRAL, stock="qwen3", norms=_MISTRAL.norms | _HEAD_NORMS),
+    "qwen2": replace(_MISTRAL, required=_MISTRAL.required | {"use_mrope": (None, False)}),
+    "qwen3": replace(_MISTRAL, norms=_MISTRAL.norms | _HEAD_NORMS),
     "phi3": Family(
         _SILU,
-        "phi3",
         linears=_MISTRAL.linears
         | dict.fromkeys(("q", "k", "v"), "self_attn.qkv_proj")
         | dict.fromkeys(("gate", "up"), "mlp.gate_up_proj"),
@@ -69,7 +66,6 @@ FAMILIES = {
             "final_logit_softcapping": (None,),
             "use_bidirectional_attention": (None, False),
         },
-        "gemma3",
         norms={
             **_HEAD_NORMS,
             "attention": "input_layernorm",
@@ -90,7 +86,6 @@ FAMILIES = {
             "_remove_final_layer_norm": (False,),
             "layer_norm_elementwise_affine": (True,),
         },
-        None,
         embedding="model.decoder.embed_tokens",
         final_norm="model.decoder.final_layer_norm",
         block="model.decoder.layers.{}",

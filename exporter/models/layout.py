@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from quant.formats import FLOAT16, FORMATS, Format
 from quant.formats.matrix import AnyFormat
-from runtime_cpu.ir.decoder import CacheShape, Config, Decoder, Embedding, Linear
+from runtime_cpu.ir.config import CacheShape, Config
+from runtime_cpu.ir.decoder import Decoder, Embedding, Linear
 
 POSITIONS_FORMAT = FORMATS["int8"]
 """Of learned positions, wherever the embedding is quantized."""
@@ -95,5 +96,5 @@ def layout_of(decoder: Decoder) -> Layout:
         return tuple(Band(band.rows, band.format) for band in table)
 
     blocks = tuple({name: form(linear) for name, linear in block.linears.items()} for block in decoder.blocks)
-    cache = decoder.blocks[0].cache_shape(decoder.config)
+    cache = decoder.blocks[0].cache_shape
     return Layout(blocks, cache, bands(decoder.embedding), bands(decoder.head) if decoder.head else None)

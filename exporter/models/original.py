@@ -107,7 +107,8 @@ class _Reader(Sequence[Block]):
             inlet: InputTransform(norms.pop(inlet, np.ones(self._axes[names[0]][1].padded, np.float16)))
             for inlet, names in config.readers.items()
         }
-        return Block(inlets, {name: self._linear(prefix, name) for name in family.linears}, norms=norms)
+        linears = {name: self._linear(prefix, name) for name in family.linears}
+        return Block.from_names(config.blocks[index], inlets, linears, norms=norms)
 
 
 def _refuse_unknown_tensors(architecture: Architecture, weights: Weights) -> None:
@@ -126,7 +127,7 @@ def _refuse_unknown_tensors(architecture: Architecture, weights: Weights) -> Non
 def read_original(architecture: Architecture, weights: Weights) -> Decoder:
     _refuse_unknown_tensors(architecture, weights)
     family, config, width = architecture.family, architecture.config, architecture.exact.hidden
-    reader, tokens = _Reader(architecture, weights), _Axis(config.vocab, config.table_rows)
+    reader, tokens = _Reader(architecture, weights), _Axis(config.vocab, config.embedding_rows)
     rows = head_rows = reader.read(f"{family.embedding}.weight", config.vocab, width)
     head = bias = positions = None
     if not architecture.tied or f"{family.head}.weight" in weights.names:

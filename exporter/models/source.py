@@ -7,10 +7,10 @@ from typing import Any
 
 from exporter.allocate.planning import Shape
 from exporter.job.options import Location
-from exporter.models.architecture import Architecture
 from exporter.models.checkpoint import Checkpoint, Repository
 from exporter.models.layout import layout_of
 from exporter.models.original import read_original
+from runtime_cpu.io.bundle import Origin
 from runtime_cpu.io.hf_folder import is_hf_folder, read_hf_folder
 from runtime_cpu.ir.decoder import Decoder
 from runtime_cpu.text.vocabulary import Vocabulary
@@ -27,9 +27,11 @@ class Source:
     """Those that hold the weights."""
     identity: str
     """What else decides their values."""
-    architecture: Architecture | None = None
+    origin: Origin | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that factored it, if it is factored."""
+    folders: tuple[Path, ...] = ()
+    """Every folder that it is read from, which no output may replace or change."""
 
 
 def _factored(repository: Repository) -> Source:
@@ -49,7 +51,7 @@ def _factored(repository: Repository) -> Source:
     )
 
 
-def open_source(model: Location, revision: str | None = None) -> Source:
+def open_source(model: Location, revision: str | None = None, base: Location | None = None) -> Source:
     repository = Repository(model, revision)
     if is_hf_folder(repository.folder):
         return _factored(repository)
@@ -63,5 +65,5 @@ def open_source(model: Location, revision: str | None = None) -> Source:
         lambda: read_original(architecture, checkpoint.weights),
         lambda: checkpoint.weights.files,
         repr(checkpoint.adapter_settings),
-        architecture,
+        architecture.origin,
     )

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from exporter.job.devices import tensor
-from runtime_cpu.ir.decoder import Config, LowRankCache
+from runtime_cpu.ir.config import Config
+from runtime_cpu.ir.decoder import LowRankCache
 
 _QUERIES_AT_ONCE = 64
 

@@ -18,7 +18,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from exporter.nn.attention import apply_rope, key_blends, rope_factors
 from exporter.nn.layers import ACTIVATIONS, normalize, own_norm
 from runtime_cpu.io.hf_folder import MODEL_TYPE, decoder_config
-from runtime_cpu.ir.decoder import INPUT_OF, CacheShape, Config
+from runtime_cpu.ir.config import CacheShape, Config
+from runtime_cpu.ir.decoder import INPUT_OF
 
 
 class SvdllmConfig(PreTrainedConfig):
@@ -101,12 +102,15 @@ class SvdllmForCausalLM(PreTrainedModel, GenerationMixin):
 
     def __init__(self, config: SvdllmConfig) -> None:
         super().__init__(config)
-        self.own, cache = (own := decoder_config(config.shape)), config.cache and CacheShape(*config.cache)
-        self.embed_tokens = nn.Embedding(own.table_rows, own.hidden)
+        self.own, cache = (
+            (own := decoder_config(config.shape, len(config.ranks))),
+            config.cache and CacheShape(*config.cache),
+        )
+        self.embed_tokens = nn.Embedding(own.embedding_rows, own.hidden)
         self.positions = nn.Embedding(own.position_rows, own.hidden) if own.learned_positions else None
         self.outlet, self.final = nn.Parameter(torch.ones(own.hidden)), nn.Parameter(torch.ones(own.hidden))
         self.layers = nn.ModuleList(_Layer(own, index, ranks, cache) for index, ranks in enumerate(config.ranks))
-        self.lm_head = nn.Linear(own.hidden, own.table_rows, bias=own.centred)
+        self.lm_head = nn.Linear(own.hidden, own.embedding_rows, bias=own.centred)
         self.post_init()
 
     def forward(

@@ -21,7 +21,8 @@ from quant.formats import bfloat16
 from quant.formats.matrix import Matrix
 from quant.formats.rotation import kronecker_factors
 from quant.solvers.products import linear
-from runtime_cpu.ir.decoder import Block, Config, Decoder, InputTransform, Linear
+from runtime_cpu.ir.config import Config
+from runtime_cpu.ir.decoder import Block, Decoder, InputTransform, Linear
 
 Stage = Callable[[str, Tensor, Tensor], list[Tensor]]
 """From an inlet's name, its input before the gain, and the residual, to the outputs of the layers that read it."""
@@ -186,6 +187,4 @@ class BlockNet(nn.Module):
 
     def describe(self) -> Block:
         inlets = {key: inlet.describe() for key, inlet in self.transforms.items()}
-        return replace(
-            self.block, transforms=inlets, linears={key: net.describe() for key, net in self.linears.items()}
-        )
+        return self.block.with_weights(inlets, {key: net.describe() for key, net in self.linears.items()})

@@ -31,6 +31,11 @@ class Format:
     decode: Callable[[Bytes], NDArray]
     step_columns = STEP_COLUMNS
 
+    @property
+    def is_float(self) -> bool:
+        """Whether weights are kept as they are, so that inputs are neither rotated nor rounded for it."""
+        return self.level_bits == 16
+
     def codes_shape(self, rows: int, columns: int) -> tuple[int, ...]:
         return rows // TILE_ROWS, columns // STEP_COLUMNS, self.bits, 64
 

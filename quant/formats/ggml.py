@@ -19,6 +19,7 @@ class BlockFormat:
     scale_bytes: slice
     """Where a block keeps the float16 numbers that multiply all of it."""
     zero = 0
+    is_float = False
 
     @property
     def kind(self) -> GGMLQuantizationType:

@@ -42,7 +42,7 @@ class Matrix:
     def pack(cls, number_format: Format, values: NDArray, scales: NDArray) -> Self:
         """Store scales[:, None] × values, where the values already lie on the format's grid."""
         blocks = (len(values) // TILE_ROWS, TILE_ROWS, -1)
-        if number_format is FLOAT16:
+        if number_format.is_float:
             codes = number_format.encode(np.ascontiguousarray(values.reshape(blocks).transpose(0, 2, 1)))
         else:
             levels = (values + number_format.zero).astype(np.uint8).reshape(*blocks, 4, 8)
@@ -75,7 +75,7 @@ class Matrix:
         """[rows, columns], before the zero and the scales."""
         if isinstance(self.format, BlockFormat):
             levels = self.format.decode(self.blocks())
-        elif self.format is FLOAT16:
+        elif self.format.is_float:
             levels = self.format.decode(self.codes).reshape(len(self.codes), -1, TILE_ROWS).transpose(0, 2, 1)
         else:
             levels = self.format.decode(self.groups())

@@ -9,7 +9,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from quant.formats import FLOAT16, TILE_ROWS
+from quant.formats import TILE_ROWS
 from quant.formats.ggml import BlockFormat
 from quant.formats.ggml_packing import PACKINGS
 from quant.formats.matrix import AnyFormat, Matrix
@@ -55,7 +55,7 @@ def quantize(
     The Hessian of the outputs [m, m], if given, is damped here, once each row has its own scale.
     """
     weights = weights.float()
-    if number_format is FLOAT16:
+    if number_format.is_float:
         return Matrix.from_floats(weights.cpu().numpy())
     spread, width = weights.square().mean(1).sqrt(), GROUP
     if isinstance(number_format, BlockFormat):

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from quant.formats import FLOAT16
-from runtime_cpu.ir.decoder import Bundle, Decoder, Linear
+from runtime_cpu.io.bundle import Bundle
+from runtime_cpu.ir.decoder import Decoder, Linear
 from runtime_cpu.kernels.records import BATCH
 
 _BASE_BYTES = 10**6  # the library, its plans and the logits
@@ -12,7 +12,7 @@ _BASE_BYTES = 10**6  # the library, its plans and the logits
 
 def cached_numbers(decoder: Decoder) -> int:
     """Per token, over all blocks."""
-    shapes = (block.cache_shape(decoder.config) for block in decoder.blocks)
+    shapes = (block.cache_shape for block in decoder.blocks)
     return sum(2 * shape.heads * shape.width for shape in shapes)
 
 
@@ -65,7 +65,7 @@ def _working_bytes(decoder: Decoder) -> int:
 
 
 def gguf_figures(bundle: Bundle, file_bytes: int) -> dict[str, Any]:
-    exact = all(matrix.format is FLOAT16 for block in bundle.decoder.blocks for matrix in block.matrices())
+    exact = all(matrix.format.is_float for block in bundle.decoder.blocks for matrix in block.matrices())
     return with_sizes(
         describe(bundle),
         file_bytes,

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from quant.formats import bfloat16
 from runtime_cpu.errors import InputError, require
+from runtime_cpu.io.bundle import Bundle
 from runtime_cpu.io.gguf_schema import ARCHITECTURE, to_bundle
-from runtime_cpu.ir.decoder import Bundle
 
 TENSOR_TYPES: dict[GGMLQuantizationType, np.dtype] = {
     GGMLQuantizationType.I8: np.dtype(np.uint8),  # GGUF has no unsigned tensors

@@ -14,7 +14,10 @@ from quant.formats import FORMATS, bfloat16
 from quant.formats.ggml import BLOCK_FORMATS
 from quant.formats.matrix import Matrix
 from runtime_cpu.errors import require
-from runtime_cpu.ir.decoder import Block, Bundle, Config, Decoder, Embedding, InputTransform, Linear, LowRankCache
+from runtime_cpu.io.bundle import Bundle
+from runtime_cpu.ir.config import BlockConfig, Config
+from runtime_cpu.ir.decoder import Block, Decoder, Embedding, InputTransform, Linear, LowRankCache
+from runtime_cpu.ir.flat_config import FlatConfig
 from runtime_cpu.ir.validation import validate
 from runtime_cpu.text.vocabulary import Vocabulary
 
@@ -53,11 +56,12 @@ Tensors = Iterator[tuple[str, NDArray]]
 
 
 def decoder_metadata(decoder: Decoder) -> dict[str, Any]:
+    flat = FlatConfig.of(decoder.config)
     metadata = {
         VERSION_KEY: FORMAT_VERSION,
         BLOCKS_KEY: len(decoder.blocks),
-        **{key: getattr(decoder.config, name) for name, key in CONFIG_KEYS.items()},
-        CACHE_HEADS_KEY: tuple(block.cache_shape(decoder.config).heads for block in decoder.blocks),
+        **{key: getattr(flat, name) for name, key in CONFIG_KEYS.items()},
+        CACHE_HEADS_KEY: tuple(block.cache_shape.heads for block in decoder.blocks),
     }
     return {key: value for key, value in metadata.items() if value != ()}
 
@@ -91,7 +95,7 @@ def decoder_tensors(decoder: Decoder) -> Tensors:
     if decoder.positions:
         yield from matrix_tensors("positions", decoder.positions)
     for index, block in enumerate(decoder.blocks):
-        yield from ((f"blk.{index}.{name}", array) for name, array in block_tensors(block, decoder.config))
+        yield from ((f"blk.{index}.{name}", array) for name, array in block_tensors(block))
     yield _inlet("final", decoder.head_transform)
     if decoder.head_bias is not None:
         yield "head.bias", decoder.head_bias
@@ -109,9 +113,10 @@ def matrix_tensors(name: str, matrix: Matrix) -> Tensors:
     yield f"{name}.{matrix.format.name}", matrix.codes
 
 
-def block_tensors(block: Block, config: Config) -> Tensors:
+def block_tensors(block: Block) -> Tensors:
     yield from ((f"{name}.norm", weight) for name, weight in block.norms.items())
-    for inlet, names in config.readers.items():
+    for group in block.config.groups:
+        inlet, names = group.name, group.layers
         if inlet == "attended" and block.low_rank_cache:
             yield from (("cache.pairs", block.low_rank_cache.pairs), ("cache.mix", block.low_rank_cache.mix))
             if block.low_rank_cache.blend is not None:
@@ -158,13 +163,13 @@ class Parts:
     def matrices(self, name: str) -> Embedding:
         return tuple(self.matrix(member) for member in self.numbered(name, ".scale"))
 
-    def block(self, prefix: str, config: Config, cache_heads: int) -> Block:
+    def block(self, prefix: str, config: BlockConfig, cache_heads: int) -> Block:
         linears = {
             layer: Linear(
                 tuple(self.matrices(segment) for segment in self.numbered(prefix + layer, ".0.scale")),
                 self.left.pop(f"{prefix}{layer}.bias", None),
             )
-            for layer in config.shapes(config.full_cache)
+            for layer in config.shapes()
         }
         latent = None
         if f"{prefix}cache.pairs" in self.left:
@@ -172,7 +177,9 @@ class Parts:
             expansion, blend = self.matrix(f"{prefix}cache.expansion"), self.left.pop(f"{prefix}cache.blend", None)
             latent = LowRankCache(cache_heads, pairs.ravel(), mix, expansion, blend)
         norms = {layer: self.take(f"{prefix}{layer}.norm") for layer in config.output_norms}
-        return Block({inlet: self.inlet(prefix + inlet) for inlet in config.readers}, linears, latent, norms)
+        return Block.from_names(
+            config, {group.name: self.inlet(prefix + group.name) for group in config.groups}, linears, latent, norms
+        )
 
     def decoder(self, config: Config, blocks: Sequence[Block]) -> Decoder:
         embedding, head = self.matrices("embedding"), self.matrices("head") or None
@@ -205,10 +212,13 @@ def to_bundle(metadata: dict[str, Any], tensors: dict[str, NDArray]) -> Bundle:
     version = value(VERSION_KEY, int)
     require(0 < version <= FORMAT_VERSION, f"its format version is {version}; this release reads 1 to {FORMAT_VERSION}")
     parts = Parts(tensors)
-    config = Config(**{each.name: value(CONFIG_KEYS[each.name], each.type, each.default) for each in fields(Config)})
+    flat = FlatConfig(
+        **{each.name: value(CONFIG_KEYS[each.name], each.type, each.default) for each in fields(FlatConfig)}
+    )
     cache_heads = value(CACHE_HEADS_KEY, tuple[int, ...])
     require(len(cache_heads) == value(BLOCKS_KEY, int), "the number of blocks is inconsistent")
-    blocks = [parts.block(f"blk.{index}.", config, heads) for index, heads in enumerate(cache_heads)]
+    config = flat.with_blocks(len(cache_heads))
+    blocks = [parts.block(f"blk.{index}.", config.blocks[index], heads) for index, heads in enumerate(cache_heads)]
     decoder = parts.decoder(config, blocks)
     validate(decoder)
 

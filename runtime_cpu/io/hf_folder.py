@@ -14,9 +14,12 @@ from safetensors import SafetensorError, safe_open
 from quant.formats import FLOAT16, STEP_COLUMNS, TILE_ROWS, bfloat16
 from quant.formats.matrix import Matrix
 from runtime_cpu.errors import InputError, require
+from runtime_cpu.io.bundle import Bundle
 from runtime_cpu.io.figures import cached_numbers, describe, with_sizes
 from runtime_cpu.io.onnx_folder import read_vocabulary
-from runtime_cpu.ir.decoder import Block, Bundle, Config, Decoder, InputTransform, Linear, LowRankCache
+from runtime_cpu.ir.config import Config
+from runtime_cpu.ir.decoder import Block, Decoder, InputTransform, Linear, LowRankCache
+from runtime_cpu.ir.flat_config import FlatConfig
 from runtime_cpu.ir.validation import validate
 from runtime_cpu.native.threads import pages
 
@@ -30,9 +33,9 @@ def is_hf_folder(path: Path) -> bool:
     return False
 
 
-def decoder_config(stored: dict[str, Any]) -> Config:
+def decoder_config(stored: dict[str, Any], blocks: int) -> Config:
     lists: dict[str, Any] = {key: tuple(value) for key, value in stored.items() if isinstance(value, list)}
-    return Config(**stored | lists)
+    return FlatConfig(**stored | lists).with_blocks(blocks)
 
 
 def hf_figures(bundle: Bundle, file_bytes: int) -> dict[str, Any]:
@@ -44,7 +47,11 @@ def hf_figures(bundle: Bundle, file_bytes: int) -> dict[str, Any]:
 class _Tensors(Sequence[Block]):
     def __init__(self, folder: Path, stored: dict[str, Any], outline: bool) -> None:
         self._outline = outline
-        self.config, self._stored, self.files = decoder_config(stored["shape"]), stored, dict[str, Path]()
+        self.config, self._stored, self.files = (
+            decoder_config(stored["shape"], len(stored["ranks"])),
+            stored,
+            dict[str, Path](),
+        )
         for path in sorted(folder.glob("model*.safetensors")):
             with safe_open(path, "np") as file:
                 self.files |= dict.fromkeys(file.keys(), path)
@@ -86,7 +93,7 @@ class _Tensors(Sequence[Block]):
             latent = LowRankCache(cache[0], pairs, mix, self.matrix(f"{prefix}expansion"), blend)
         inlets = {key: InputTransform(self.read(f"{prefix}gains.{key}", np.float16)) for key in config.readers}
         norms = {key: self.read(f"{prefix}norms.{key}", np.float16) for key in config.output_norms}
-        return Block(inlets, linears, latent, norms)
+        return Block.from_names(config.blocks[index], inlets, linears, latent, norms)
 
     def decoder(self) -> Decoder:
         return Decoder(

@@ -1,114 +1,19 @@
-"""What a compressed decoder is, whatever file holds it.
+"""The weights of a compressed decoder, whatever file holds them. `config` gives their shapes."""
 
-Hidden and intermediate widths are multiples of 32 and head widths of 16; the exporter pads other models with zeros.
-RoPE turns adjacent channels, so a query or a key is a vector of complex numbers.
-"""
-
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from quant.formats import STEP_COLUMNS, TILE_ROWS
-from quant.formats.matrix import Matrix, round_up
-from runtime_cpu.text.vocabulary import Vocabulary
+from quant.formats.matrix import Matrix
+from runtime_cpu.ir.config import BlockConfig, CacheShape, Config
 
-_READERS = {"attention": ("q", "k", "v"), "attended": ("o",), "mlp": ("gate", "up"), "gated": ("down",)}
-INPUT_OF = {name: inlet for inlet, names in _READERS.items() for name in names}
+# TRANSITIONAL: callers should read `BlockConfig.groups`.
+INPUT_OF = {"q": "attention", "k": "attention", "v": "attention", "o": "attended"}
+INPUT_OF |= {"gate": "mlp", "up": "mlp", "down": "gated"}
 NORMED = ("attention", "mlp")
-ACTIVATIONS = ("silu", "gelu", "relu")
-"""GELU is the tanh form. The first two act on a gate; ReLU acts on `up`, and its models have no gate."""
-
-
-@dataclass(frozen=True)
-class CacheShape:
-    """Cached per token and block: this many keys and as many values, each this wide."""
-
-    heads: int
-    width: int
-
-
-@dataclass(frozen=True)
-class Config:
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocab: int
-    max_positions: int
-    norm_epsilon: float
-    attention_scale: float
-    frequencies: tuple[float, ...]
-    """Radians per position for each pair of a head's channels. A pair at 0 does not turn."""
-    amplitude: float = 1.0
-    """Multiplies the pairs that turn at `frequencies` or `long_frequencies`."""
-    long_frequencies: tuple[float, ...] = ()
-    long_threshold: int = 0
-    """LongRoPE: a sequence longer than this turns at `long_frequencies`, from its first token on."""
-    windows: tuple[int, ...] = ()
-    """For each block, how many positions a query sees, itself included. 0, or no list, means all."""
-    local_frequencies: tuple[float, ...] = ()
-    """Of the blocks that have a window, where they differ."""
-    activation: str = "silu"
-    centred: bool = False
-    """LayerNorm: the residual loses its mean before each norm, and the head has a bias."""
-    learned_positions: bool = False
-    head_norms: bool = False
-    head_norm_epsilon: float = 0.0
-    post_norms: bool = False
-
-    def window(self, block: int) -> int:
-        return self.windows[block] if self.windows else 0
-
-    def rope(self, block: int, length: int = 0) -> tuple[tuple[float, ...], float]:
-        """A block's frequencies and amplitude, in a sequence of this length."""
-        if self.local_frequencies and self.window(block):
-            return self.local_frequencies, 1.0
-        return self.long_frequencies if 0 < self.long_threshold < length else self.frequencies, self.amplitude
-
-    @property
-    def readers(self) -> dict[str, tuple[str, ...]]:
-        """Each inlet of a block and the linear layers that read it, in the order in which they run."""
-        return {**_READERS, "mlp": ("up",)} if self.activation == "relu" else _READERS
-
-    @property
-    def output_norms(self) -> dict[str, int]:
-        """The layers whose outputs are RMS-normalized, and how many channels at a time."""
-        heads = dict.fromkeys(("q", "k") if self.head_norms else (), self.head_dim)
-        return heads | dict.fromkeys(("o", "down") if self.post_norms else (), self.hidden)
-
-    @property
-    def position_rows(self) -> int:
-        return round_up(self.max_positions, TILE_ROWS)
-
-    @property
-    def full_cache(self) -> CacheShape:
-        return CacheShape(self.kv_heads, self.head_dim)
-
-    @property
-    def table_rows(self) -> int:
-        return round_up(self.vocab, TILE_ROWS)
-
-    def shapes(self, cache: CacheShape) -> dict[str, tuple[int, int]]:
-        """Outputs and inputs of each linear layer. Values come out as they are cached, and so do keys unless a norm
-        comes between."""
-        hidden, queries, cached = self.hidden, self.heads * self.head_dim, cache.heads * cache.width
-        shapes = {
-            "q": (queries, hidden),
-            "k": (self.kv_heads * self.head_dim if self.head_norms else cached, hidden),
-            "v": (cached, hidden),
-            "o": (hidden, queries),
-            "gate": (self.intermediate, hidden),
-            "up": (self.intermediate, hidden),
-            "down": (hidden, self.intermediate),
-        }
-        return {name: shapes[name] for names in self.readers.values() for name in names}
-
-    def expansion_shape(self, cache: CacheShape) -> tuple[int, int]:
-        return self.kv_heads * self.head_dim, round_up(cache.width, STEP_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -133,10 +38,24 @@ class Linear:
     def factored(self) -> bool:
         return all(len(segment) == 2 for segment in self.segments)
 
+    def matrices(self) -> Iterator[Matrix]:
+        for segment in self.segments:
+            yield from segment
+
+
+@dataclass(frozen=True)
+class LinearGroup:
+    """The weights of a `Group`."""
+
+    transform: InputTransform
+    linears: dict[str, Linear]
+    norms: dict[str, NDArray[np.float16]] = field(default_factory=dict)
+    """The weights of those layers that are in `BlockConfig.output_norms`."""
+
 
 @dataclass(frozen=True)
 class LowRankCache:
-    """A low-rank cache, in which a group of KV heads shares one narrower key and value.
+    """A cache in which a group of KV heads shares one narrower key and value.
 
     Complex channel c of a cached key blends pair `pairs[c]` of the group's keys. A query meets it with its own pair
     `pairs[c]` times `mix[kv_head, c]`. Complex products commute with RoPE, so no key is ever rebuilt. Each head's
@@ -149,40 +68,118 @@ class LowRankCache:
     """[kv_heads, width], real and imaginary parts in turn."""
     expansion: Matrix
     blend: NDArray[np.float32] | None = None
-    """Like `mix`, the weights of the blend itself. Without head norms they are folded into layer k instead."""
+    """Like `mix`, the weights of the blend itself. Without QK norms they are folded into layer k instead."""
+
+    @property
+    def shape(self) -> CacheShape:
+        return CacheShape(self.heads, 2 * len(self.pairs))
+
+
+@dataclass(frozen=True)
+class Attention:
+    qkv: LinearGroup
+    output: LinearGroup
+    low_rank_cache: LowRankCache | None = None
+
+    @property
+    def groups(self) -> tuple[LinearGroup, ...]:
+        return self.qkv, self.output
+
+
+type Mixer = Attention
+
+
+@dataclass(frozen=True)
+class FeedForward:
+    gate_up: LinearGroup
+    down: LinearGroup
+
+    @property
+    def groups(self) -> tuple[LinearGroup, ...]:
+        return self.gate_up, self.down
 
 
 @dataclass(frozen=True)
 class Block:
-    transforms: dict[str, InputTransform]
-    linears: dict[str, Linear]
-    low_rank_cache: LowRankCache | None = None
-    norms: dict[str, NDArray[np.float16]] = field(default_factory=dict)
-    """The weights of `Config.output_norms`."""
+    config: BlockConfig
+    mixer: Mixer
+    feed_forward: FeedForward
 
-    def cache_shape(self, config: Config) -> CacheShape:
-        return (
-            CacheShape(self.low_rank_cache.heads, 2 * len(self.low_rank_cache.pairs))
-            if self.low_rank_cache
-            else config.full_cache
+    @classmethod
+    def from_names(
+        cls,
+        config: BlockConfig,
+        transforms: Mapping[str, InputTransform],
+        linears: Mapping[str, Linear],
+        low_rank_cache: LowRankCache | None = None,
+        norms: Mapping[str, NDArray[np.float16]] = {},
+    ) -> Self:
+        """From weights under the names of their groups and layers, as files and checkpoints hold them."""
+        groups = []
+        for group in config.groups:
+            own_linears = {name: linears[name] for name in group.layers}
+            own_norms = {name: norms[name] for name in group.layers if name in norms}
+            groups.append(LinearGroup(transforms[group.name], own_linears, own_norms))
+        qkv, output, gate_up, down = groups
+        return cls(config, Attention(qkv, output, low_rank_cache), FeedForward(gate_up, down))
+
+    @property
+    def groups(self) -> dict[str, LinearGroup]:
+        """By name, in the order in which they run."""
+        names = [group.name for group in self.config.groups]
+        return dict(zip(names, (*self.mixer.groups, *self.feed_forward.groups), strict=True))
+
+    @property
+    def transforms(self) -> dict[str, InputTransform]:
+        return {name: group.transform for name, group in self.groups.items()}
+
+    @property
+    def linears(self) -> dict[str, Linear]:
+        return {name: linear for group in self.groups.values() for name, linear in group.linears.items()}
+
+    @property
+    def norms(self) -> dict[str, NDArray[np.float16]]:
+        return {name: weight for group in self.groups.values() for name, weight in group.norms.items()}
+
+    @property
+    def low_rank_cache(self) -> LowRankCache | None:
+        return self.mixer.low_rank_cache
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        return self.low_rank_cache.shape if self.low_rank_cache else self.config.mixer.full_cache
+
+    def with_weights(
+        self,
+        transforms: Mapping[str, InputTransform] = {},
+        linears: Mapping[str, Linear] = {},
+        low_rank_cache: LowRankCache | None = None,
+    ) -> Self:
+        """A copy in which the given weights replace those of the same names."""
+        return self.from_names(
+            self.config,
+            {**self.transforms, **transforms},
+            {**self.linears, **linears},
+            low_rank_cache or self.low_rank_cache,
+            self.norms,
         )
 
     def matrices(self) -> Iterator[Matrix]:
         """Those of the linear layers."""
-        return (matrix for linear in self.linears.values() for segment in linear.segments for matrix in segment)
+        for linear in self.linears.values():
+            yield from linear.matrices()
 
 
-Embedding = tuple[Matrix, ...]
+type Embedding = tuple[Matrix, ...]
 """One row for each token, in bands of consecutive rows that each have a format."""
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """A token's vector is its row of `embedding`, rotated if `outlet` says so, times the outlet's gain."""
-
     config: Config
     embedding: Embedding
     embedding_transform: InputTransform
+    """Applied in reverse to a token's row: first the rotation, then the gain."""
     blocks: Sequence[Block]
     head_transform: InputTransform
     """After the last norm, before the head."""
@@ -191,31 +188,3 @@ class Decoder:
     head_bias: NDArray[np.float16] | None = None
     positions: Matrix | None = None
     """Row p is added to the vector of the token at position p."""
-
-
-@dataclass(frozen=True)
-class Bundle:
-    """All that an exported model holds."""
-
-    name: str
-    decoder: Decoder
-    vocabulary: Vocabulary
-    original_parameters: int
-    settings: dict[str, Any] = field(default_factory=dict)
-    llama_cpp: LlamaCppSpec | None = None
-
-
-@dataclass(frozen=True)
-class LlamaCppSpec:
-    """What llama.cpp calls this model's architecture, its settings and its tensors. Only that target reads it."""
-
-    architecture: str
-    metadata: dict[str, Any]
-    tensors: dict[str, NDArray[np.float32]]
-    """Those that hold settings rather than weights."""
-    linears: dict[str, tuple[str, ...]]
-    """Each matrix of a block, and the layers whose rows it stacks."""
-    norms: dict[str, str]
-    """Each norm of a block, and our inlet or layer."""
-    interleaved: bool
-    """Whether its RoPE turns adjacent channels, as ours does."""

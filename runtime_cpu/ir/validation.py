@@ -6,7 +6,8 @@ from numpy.typing import DTypeLike, NDArray
 from quant.formats import STEP_COLUMNS, TILE_ROWS, bfloat16
 from quant.formats.matrix import Matrix
 from runtime_cpu.errors import require
-from runtime_cpu.ir.decoder import ACTIVATIONS, INPUT_OF, Block, Config, Decoder, Embedding, Linear
+from runtime_cpu.ir.config import ACTIVATIONS, Config
+from runtime_cpu.ir.decoder import INPUT_OF, Block, Decoder, Embedding, Linear
 
 MAX_WIDTH = 65536  # int32 sums of int8 products stay exact up to here
 MAX_HEAD_DIM = 1024
@@ -48,7 +49,7 @@ def validate(decoder: Decoder) -> None:
     if decoder.positions is not None:
         _matrix("the table of positions", decoder.positions, config.position_rows, config.hidden)
     if decoder.head_bias is not None:
-        _array("the head's bias", decoder.head_bias, np.float16, config.table_rows)
+        _array("the head's bias", decoder.head_bias, np.float16, config.embedding_rows)
     _table("the embedding", decoder.embedding, config)
     if decoder.head is not None:
         _table("the head", decoder.head, config)
@@ -72,7 +73,7 @@ def _matrix(name: str, matrix: Matrix, rows: int, columns: int) -> None:
 
 
 def _table(name: str, table: Embedding, config: Config) -> None:
-    require(sum(band.rows for band in table) == config.table_rows, f"{name} does not have one row for each token")
+    require(sum(band.rows for band in table) == config.embedding_rows, f"{name} does not have one row for each token")
     require(len(table) <= MAX_BANDS, f"{name} has more than {MAX_BANDS} bands")
     for band in table:
         _matrix(name, band, band.rows, config.hidden)
@@ -90,7 +91,7 @@ def _linear(name: str, linear: Linear, rows: int, columns: int) -> None:
 
 
 def _block(name: str, block: Block, config: Config) -> None:
-    cache = block.cache_shape(config)
+    cache = block.cache_shape
     parts = (
         (block.transforms, config.readers),
         (block.linears, config.shapes(cache)),

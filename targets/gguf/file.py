@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from gguf import GGUFValueType, GGUFWriter
 
+from runtime_cpu.io.bundle import Bundle
+from runtime_cpu.io.figures import gguf_figures
 from runtime_cpu.io.gguf_file import TENSOR_TYPES
 from runtime_cpu.io.gguf_schema import ARCHITECTURE, to_metadata, to_tensors
-from runtime_cpu.ir.decoder import Bundle
 from targets.gguf import container as gguf_container
+from targets.target import Target
 
 ALIGNMENT = 64
 _VALUE_TYPES = {
@@ -45,3 +47,10 @@ def write(bundle: Bundle, path: Path) -> None:
 def size(bundle: Bundle) -> int:
     """The bytes that `write` would take. Only the arrays' shapes are read."""
     return gguf_container.size(_header(bundle), ALIGNMENT)
+
+
+def predict(bundle: Bundle) -> dict[str, Any]:
+    return gguf_figures(bundle, size(bundle))
+
+
+TARGET = Target(".gguf", write, predict, Path.is_file)

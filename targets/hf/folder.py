@@ -10,10 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save
 
+from quant.formats import FLOAT16
 from quant.formats.matrix import Matrix
+from runtime_cpu.io.bundle import Bundle
 from runtime_cpu.io.hf_folder import CONFIG_FILE, FORMAT_VERSION, INDEX_FILE, MODEL_TYPE, hf_figures, is_hf_folder
 from runtime_cpu.io.onnx_folder import TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
-from runtime_cpu.ir.decoder import Block, Bundle, Decoder
+from runtime_cpu.ir.decoder import Block, Decoder
+from runtime_cpu.ir.flat_config import FlatConfig
+from targets.target import Capabilities, Target
 
 Shard = dict[str, Matrix | NDArray | None]
 _GENERATION_FILE = "generation_config.json"
@@ -55,8 +59,8 @@ def _texts(bundle: Bundle) -> dict[str, bytes]:
         "dtype": "float32",
         "tie_word_embeddings": decoder.head is None,
         **stops,
-        "shape": asdict(decoder.config),
-        "cache": first.low_rank_cache and astuple(first.cache_shape(decoder.config)),
+        "shape": asdict(FlatConfig.of(decoder.config)),
+        "cache": first.low_rank_cache and astuple(first.cache_shape),
         "ranks": [
             {name: linear.segments[0][0].rows * linear.factored for name, linear in block.linears.items()}
             for block in decoder.blocks
@@ -99,3 +103,6 @@ def holds_only_an_export(folder: Path) -> bool:
         return False
     ours = all(entry.name in _SMALL_FILES or entry.match("model-*.safetensors") for entry in folder.iterdir())
     return ours and (is_hf_folder(folder) or not any(folder.iterdir()))
+
+
+TARGET = Target("-hf", write, predict, holds_only_an_export, Capabilities(formats=(FLOAT16,)))

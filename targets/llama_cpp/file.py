@@ -2,27 +2,31 @@
 
 import json
 from collections import Counter
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_VERSION, GGUFValueType, GGUFWriter, LlamaFileType
 
+from quant.formats import FLOAT16
+from quant.formats.ggml import BLOCK_FORMATS
+from runtime_cpu.io.bundle import Bundle
 from runtime_cpu.io.figures import cached_numbers, describe
 from runtime_cpu.io.llama_cpp_file import MANIFEST_KEY, llama_cpp_figures
-from runtime_cpu.ir.decoder import Bundle
 from targets.gguf import container as gguf_container
+from targets.llama_cpp.architecture import describe_for_llama_cpp
 from targets.llama_cpp.tensors import entries
 from targets.llama_cpp.tokenizer import tokenizer_metadata
+from targets.target import Capabilities, Target
 
 _ALIGNMENT = 32
 _VALUE_TYPES = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32}
 
 
 def _manifest(bundle: Bundle) -> dict[str, Any]:
-    assert bundle.llama_cpp is not None
     return {
-        "model": describe(bundle) | {"max_context": bundle.llama_cpp.metadata["context_length"]},
+        "model": describe(bundle) | {"max_context": describe_for_llama_cpp(bundle).metadata["context_length"]},
         "kv_bytes_per_token": 2 * cached_numbers(bundle.decoder),
         "stop_ids": bundle.vocabulary.stop_ids,
         "special_tokens": bundle.vocabulary.special_tokens,
@@ -30,8 +34,7 @@ def _manifest(bundle: Bundle) -> dict[str, Any]:
 
 
 def _header(bundle: Bundle) -> GGUFWriter:
-    stock = bundle.llama_cpp
-    assert stock is not None
+    stock = describe_for_llama_cpp(bundle)
     writer, sizes = GGUFWriter(None, stock.architecture), Counter[str]()
     for entry in entries(bundle.decoder, stock):
         shape, kind, size = entry.layout()
@@ -52,10 +55,27 @@ def _header(bundle: Bundle) -> GGUFWriter:
 
 
 def write(bundle: Bundle, path: Path) -> None:
-    assert bundle.llama_cpp is not None
-    tensors = (entry.pieces() for entry in entries(bundle.decoder, bundle.llama_cpp))
+    tensors = (entry.pieces() for entry in entries(bundle.decoder, describe_for_llama_cpp(bundle)))
     gguf_container.write(_header(bundle), tensors, _ALIGNMENT, path)
 
 
 def predict(bundle: Bundle) -> dict[str, Any]:
     return llama_cpp_figures(_manifest(bundle), gguf_container.size(_header(bundle), _ALIGNMENT))
+
+
+CAPABILITIES = Capabilities(
+    formats=(*BLOCK_FORMATS.values(), FLOAT16),
+    factors=False,
+    rotations=False,
+    new_biases=False,
+    bands=False,
+    separate_layers=False,
+)
+TARGET = Target(
+    "-llama.cpp.gguf",
+    write,
+    predict,
+    Path.is_file,
+    CAPABILITIES,
+    has_runtime=lambda: find_spec("llama_cpp") is not None,
+)

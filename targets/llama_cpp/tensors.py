@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from quant.formats.ggml import BlockFormat
 from quant.formats.matrix import Matrix
-from runtime_cpu.ir.decoder import Block, Decoder, LlamaCppSpec
+from runtime_cpu.ir.decoder import Block, Decoder
+from targets.llama_cpp.architecture import LlamaCppSpec
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx_ir import DataType
 
-from quant.formats import FLOAT16
 from quant.formats.matrix import Matrix
 from runtime_cpu.io.onnx_folder import EARLIER_COUNT, EARLIER_LOGITS, PAST, PRESENT
 from runtime_cpu.ir.decoder import Block, Decoder, InputTransform, Linear, LowRankCache
@@ -75,7 +74,7 @@ class _Builder:
 
     def _band_rows(self, band: Matrix, ids: Value) -> Value:
         graph = self.graph
-        if band.format is FLOAT16:
+        if band.format.is_float:
             values = graph.cast(graph("Gather", stored_halves(graph, band), ids), DataType.FLOAT)
         else:
             values = stored_codes(graph, band).rows_as_floats(ids)
@@ -108,7 +107,7 @@ class _Builder:
         return [turns[index] for index in range(len(blocks))]
 
     def _attention(self, block: Block, index: int, turns: tuple[Value, ...]) -> None:
-        graph, config, latent, cache = self.graph, self.config, block.low_rank_cache, block.cache_shape(self.config)
+        graph, config, latent, cache = self.graph, self.config, block.low_rank_cache, block.cache_shape
         layers = [block.linears[name] for name in config.readers["attention"]]
         queries, keys, values = linears(self._normed(block.transforms["attention"]), layers)
         queries, keys = self._own_norm(block, "q", queries), self._own_norm(block, "k", keys)

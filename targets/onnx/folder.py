@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from runtime_cpu.io import onnx_folder
+from runtime_cpu.io.bundle import Bundle
 from runtime_cpu.io.figures import cached_numbers, describe
 from runtime_cpu.io.onnx_folder import DATA_FILE, PAST, PRESENT
-from runtime_cpu.ir.decoder import Bundle
 from targets.onnx.decoder import build
 from targets.onnx.graph import Graph
+from targets.target import Target
 
 GENAI_CONTEXT = 4096
 """GenAI allocates its whole cache at once, so its default length is bounded. Apps can raise `max_length`."""
@@ -17,7 +18,7 @@ GENAI_CONTEXT = 4096
 
 def _genai_config(bundle: Bundle) -> dict[str, Any]:
     decoder, vocabulary = bundle.decoder, bundle.vocabulary
-    config, cache = decoder.config, decoder.blocks[0].cache_shape(decoder.config)
+    config, cache = decoder.config, decoder.blocks[0].cache_shape
     stops = list(vocabulary.stop_ids) or [0]  # GenAI cannot do without one
 
     longest = config.long_threshold or config.max_positions  # GenAI would not turn the cached keys again
@@ -95,3 +96,6 @@ def predict(bundle: Bundle) -> dict[str, Any]:
     files = _small_files(bundle, graph)
     size = graph.data_bytes + sum(map(len, files.values()))
     return onnx_folder.figures(json.loads(files[onnx_folder.MANIFEST_FILE]), size)
+
+
+TARGET = Target("-onnx", write, predict, onnx_folder.holds_only_an_export)

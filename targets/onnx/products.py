@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx_ir import DataType
 
-from quant.formats import FLOAT16, grid
+from quant.formats import grid
 from quant.formats.matrix import Matrix, round_up
 from runtime_cpu.ir.decoder import Linear
 from targets.onnx.activations import Activation, Source
@@ -49,7 +49,7 @@ class _Rows:
 
 
 def _container(matrix: Matrix) -> Container | None:
-    return None if matrix.format is FLOAT16 else Container.of(matrix.format)
+    return None if matrix.format.is_float else Container.of(matrix.format)
 
 
 def _rows(graph: Graph, term: _Term) -> _Rows:

@@ -9,7 +9,7 @@ from exporter.nn.sampling import draw
 from exporter.stats.moments import gram
 from exporter.stats.svd import whitened_svd
 from quant.formats import FLOAT16, FORMATS
-from runtime_cpu.ir.decoder import CacheShape
+from runtime_cpu.ir.config import CacheShape
 from tests.tiny import CONFIG
 
 

@@ -19,7 +19,7 @@ from exporter.job.workspace import Workspace
 from exporter.models.source import open_source
 from exporter.stats.backward import backward_pass
 from runtime_cpu.io.gguf_file import read_gguf
-from runtime_cpu.ir.decoder import Config
+from runtime_cpu.ir.flat_config import FlatConfig
 from targets.bench.latency import logit_error
 from tests import tiny
 from tests.exporter.test_cli import figures
@@ -55,7 +55,7 @@ def test_each_weighting_wins_in_its_own_norm(layer):
 
 
 def test_dipsvd_gives_a_more_sensitive_block_more_rank_within_the_budget():
-    config = Config(576, 1536, 9, 3, 64, 1024, 128, 1e-5, 0.125, (1.0,) * 32)
+    config = FlatConfig(576, 1536, 9, 3, 64, 1024, 128, 1e-5, 0.125, (1.0,) * 32).with_blocks(4)
     measured = [
         {"sensitivity": torch.tensor(value), "effective_rank": torch.tensor(300.0)} for value in (1, 4.0, 2, 0.5)
     ]

@@ -10,7 +10,7 @@ from quant.formats import E8P, FLOAT16, FORMATS, bfloat16
 from quant.formats.matrix import Matrix
 from quant.formats.rotation import hartley, power_of_two, rotate
 from runtime_cpu.backends.kernels import KernelEngine
-from runtime_cpu.ir.decoder import CacheShape
+from runtime_cpu.ir.config import CacheShape
 from runtime_cpu.kernels import records
 from runtime_cpu.native.instruction_sets import instruction_sets
 from runtime_cpu.native.library import kernels
@@ -33,7 +33,7 @@ def multiply(isa, matrix, x, bias=None, **preparation):
         64 + 4 * matrix.columns,
     )
     rows, scratch, team = pages((len(x) + 8) * row), pages(1 << 23), pages(records.TEAM_BYTES)
-    source = {"source": address(x), "stride": x.shape[1], "width": matrix.columns, "floats": matrix.format is FLOAT16}
+    source = {"source": address(x), "stride": x.shape[1], "width": matrix.columns, "floats": matrix.format.is_float}
     spec = filled(records.INPUT, **source, rows=address(rows), row_stride=row, **preparation)
     packed = {"codes": address(matrix.codes), "scales": address(matrix.scales), "twice_zero": 2 * matrix.format.zero}
     packed |= {

@@ -39,7 +39,12 @@ def every_format(tmp_path_factory):
     bands = tuple(Band(rows, entry) for rows, entry in zip([48] * 6 + [32] * 2, FORMATS.values(), strict=True))
     bundle, path = tiny.random_bundle(bands=bands), tmp_path_factory.mktemp("formats") / "model.gguf"
     blocks = [tiny.random_bundle(name).decoder.blocks[0] for name in FORMATS]
-    gguf.write(replace(bundle, decoder=replace(bundle.decoder, blocks=blocks)), path)
+    gguf.write(
+        replace(
+            bundle, decoder=replace(bundle.decoder, config=tiny.FLAT_CONFIG.with_blocks(len(blocks)), blocks=blocks)
+        ),
+        path,
+    )
     return path
 
 

@@ -76,7 +76,8 @@ def test_a_later_format_version_is_refused(tmp_path, monkeypatch):
 def test_shapes_that_contradict_the_config_are_refused(tmp_path, change):
     bundle = tiny.random_bundle()
     gguf.write(
-        replace(bundle, decoder=replace(bundle.decoder, config=replace(tiny.CONFIG, **change))), tmp_path / "model"
+        replace(bundle, decoder=replace(bundle.decoder, config=replace(tiny.FLAT_CONFIG, **change).with_blocks(2))),
+        tmp_path / "model",
     )
     with pytest.raises(InputError, match="cannot open"):
         runtime_cpu.load(tmp_path / "model")

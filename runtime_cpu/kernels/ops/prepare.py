@@ -3,7 +3,7 @@
 import numpy as np
 from numba import types
 
-from runtime_cpu.ir.decoder import ACTIVATIONS
+from runtime_cpu.ir.config import ACTIVATIONS
 from runtime_cpu.kernels.dsl.compiler import kernel, routine
 from runtime_cpu.kernels.dsl.memory import Ptr, Record, pointer, store
 from runtime_cpu.kernels.dsl.vector import Vec, constant, convert, lane, multiply_add, shuffle, view

@@ -7,7 +7,7 @@ import numpy as np
 
 from quant.formats import STEP_COLUMNS, TILE_ROWS
 from runtime_cpu.io.gguf_schema import BLOCKS_KEY, CACHE_HEADS_KEY, CONFIG_KEYS, FORMAT_VERSION, VERSION_KEY
-from runtime_cpu.ir.decoder import ACTIVATIONS
+from runtime_cpu.ir.config import ACTIVATIONS
 from runtime_cpu.ir.validation import MAX_BLOCKS, MAX_CONSTANT, MAX_CONTEXT, MAX_HEAD_DIM, MAX_VOCAB, MAX_WIDTH
 from runtime_cpu.kernels.dsl.compiler import ensure, fallible
 from runtime_cpu.kernels.dsl.memory import Record, pointer
