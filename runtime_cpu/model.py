@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -33,8 +33,8 @@ class Model:
     def encode(self, text: str) -> list[int]:
         return self.vocabulary.encode(text)
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        return self.vocabulary.encode_chat(messages)
+    def encode_chat(self, messages: Sequence[Message], template: Mapping[str, Any] | None = None) -> list[int]:
+        return self.vocabulary.encode_chat(messages, template=template)
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.vocabulary.decode(self._in_range(ids))
@@ -64,9 +64,11 @@ class Model:
         stops = set(self.vocabulary.stop_ids if stop_ids is None else stop_ids)
         return self._generate(history, min(max_new_tokens, self.engine.context + 1 - len(history)), sampler, stops)
 
-    def chat(self, messages: Sequence[Message], **options: Any) -> Iterator[str]:
+    def chat(
+        self, messages: Sequence[Message], template: Mapping[str, Any] | None = None, **options: Any
+    ) -> Iterator[str]:
         """Stream the assistant's reply as text. The options are those of `generate`."""
-        return self.vocabulary.stream(self.generate(self.encode_chat(messages), **options))
+        return self.vocabulary.stream(self.generate(self.encode_chat(messages, template), **options))
 
     def reply(self, prompt: str, raw: bool = False, **options: Any) -> Iterator[str]:
         """Stream the answer to one message, or the text's continuation if `raw` or there is no chat template."""

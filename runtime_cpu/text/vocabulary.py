@@ -14,7 +14,7 @@ from tokenizers.decoders import DecodeStream
 
 from runtime_cpu.errors import InputError, require
 
-Message = Mapping[str, str]
+Message = Mapping[str, Any]
 BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 
 # Byte-level tokenizers spell a visible byte as itself, and the others, in order, from U+0100 on.
@@ -84,16 +84,20 @@ class Vocabulary:
         stream = DecodeStream(list(after[-4:]), skip_special_tokens=True)
         return (piece for token in ids if (piece := stream.step(self.tokenizer, token)))
 
-    def render(self, messages: Sequence[Message], reply: bool = True) -> str:
+    def render(self, messages: Sequence[Message], reply: bool = True, template: Mapping[str, Any] | None = None) -> str:
         """A chat in the model's own format, followed by the start of the assistant's turn if `reply`."""
         require(self.chat_template, "this model has no chat template")
         try:
-            return self._template.render(messages=messages, add_generation_prompt=reply, **self.special_tokens)
+            variables = {**self.special_tokens, "add_generation_prompt": reply, **(template or {})}
+            return self._template.render(messages=messages, **variables)
         except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(f"the chat template failed: {error}") from error
 
-    def encode_chat(self, messages: Sequence[Message], reply: bool = True) -> list[int]:
-        return self.encode(self.render(messages, reply), add_special_tokens=False)  # the template writes its own BOS
+    def encode_chat(
+        self, messages: Sequence[Message], reply: bool = True, template: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        text = self.render(messages, reply, template)
+        return self.encode(text, add_special_tokens=False)  # the template writes its own BOS
 
     @cached_property
     def _template(self) -> Any:
