@@ -8,10 +8,11 @@ from typing import Any
 from exporter.allocate.planning import Shape
 from exporter.job.options import Location
 from exporter.models.checkpoint import Checkpoint, Repository
-from exporter.models.layout import layout_of
+from exporter.models.layout import Layout, layout_of
 from exporter.models.original import read_original
 from runtime_cpu.io.bundle import Origin
 from runtime_cpu.io.hf_folder import is_hf_folder, read_hf_folder
+from runtime_cpu.ir.config import Config
 from runtime_cpu.ir.decoder import Decoder
 from runtime_cpu.text.vocabulary import Vocabulary
 
@@ -21,6 +22,9 @@ class Source:
     name: str
     vocabulary: Vocabulary
     shape: Shape
+    config: Config
+    tied: bool
+    factored: Layout | None
     parameters: int
     read: Callable[[], Decoder]
     files: Callable[[], list[Path]]
@@ -42,6 +46,9 @@ def _factored(repository: Repository) -> Source:
         bundle.name,
         bundle.vocabulary,
         shape,
+        shape.config,
+        shape.tied,
+        shape.factored,
         bundle.original_parameters,
         lambda: read_hf_folder(repository.folder).decoder,
         lambda: files,
@@ -61,6 +68,9 @@ def open_source(model: Location, revision: str | None = None, base: Location | N
         checkpoint.name,
         checkpoint.vocabulary(),
         Shape(architecture.config, architecture.blocks, architecture.tied),
+        architecture.config,
+        architecture.tied,
+        None,
         architecture.parameters,
         lambda: read_original(architecture, checkpoint.weights),
         lambda: checkpoint.weights.files,
