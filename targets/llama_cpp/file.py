@@ -17,7 +17,7 @@ from runtime_cpu.io.llama_cpp_file import MANIFEST_KEY, llama_cpp_figures
 from targets.gguf import container as gguf_container
 from targets.llama_cpp.architecture import describe_for_llama_cpp
 from targets.llama_cpp.tensors import entries
-from targets.llama_cpp.tokenizer import tokenizer_metadata
+from targets.llama_cpp.tokenizer import general_name, text_differences, tokenizer_metadata
 from targets.target import Capabilities, Target
 
 _ALIGNMENT = 32
@@ -43,7 +43,7 @@ def _header(bundle: Bundle) -> GGUFWriter:
     commonest = sizes.most_common(1)[0][0]
     metadata = {
         MANIFEST_KEY: json.dumps(_manifest(bundle)),
-        "general.name": bundle.name,
+        "general.name": general_name(bundle),
         "general.quantization_version": GGML_QUANT_VERSION,
         "general.file_type": int(LlamaFileType[f"MOSTLY_{commonest.replace('Q3_K', 'Q3_K_M').replace('F32', 'F16')}"]),
         **{f"{stock.architecture}.{key}": value for key, value in stock.metadata.items()},
@@ -78,4 +78,5 @@ TARGET = Target(
     Path.is_file,
     CAPABILITIES,
     has_runtime=lambda: find_spec("llama_cpp") is not None,
+    text_differences=text_differences,
 )

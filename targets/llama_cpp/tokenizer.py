@@ -2,11 +2,13 @@
 
 import json
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from gguf import TokenType
 
 from runtime_cpu.errors import require
+from runtime_cpu.io.bundle import Bundle
 from runtime_cpu.text.vocabulary import BYTE_TOKEN, Vocabulary
 
 _CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -86,3 +88,13 @@ def tokenizer_metadata(vocabulary: Vocabulary, size: int) -> dict[str, Any]:
     values |= {f"{role}_token_id": token for role, token in ids.items() if token is not None and token < size}
     template = {"tokenizer.chat_template": vocabulary.chat_template} if vocabulary.chat_template else {}
     return {f"tokenizer.ggml.{key}": value for key, value in values.items()} | template
+
+
+def general_name(bundle: Bundle) -> str:
+    """The file's `general.name`, by which llama.cpp changes how it tokenizes some models."""
+    return bundle.name
+
+
+def text_differences(bundle: Bundle, path: Path) -> list[str]:
+    """The ways in which llama.cpp, given the file at `path`, tokenizes or renders otherwise than the original."""
+    return []

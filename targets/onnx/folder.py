@@ -10,6 +10,7 @@ from runtime_cpu.io.figures import cached_numbers, describe
 from runtime_cpu.io.onnx_folder import DATA_FILE, PAST, PRESENT
 from targets.onnx.decoder import build
 from targets.onnx.graph import Graph
+from targets.onnx.tokenizer import text_differences, tokenizer_files
 from targets.target import Target
 
 GENAI_CONTEXT = 4096
@@ -52,15 +53,6 @@ def _genai_config(bundle: Bundle) -> dict[str, Any]:
 
 def _small_files(bundle: Bundle, graph: Graph) -> dict[str, bytes]:
     vocabulary = bundle.vocabulary
-    sentencepiece = json.loads(vocabulary.tokenizer_json)["model"].get("byte_fallback")
-    tokenizer_config = {
-        "tokenizer_class": "LlamaTokenizer" if sentencepiece else "GPT2Tokenizer",
-        "add_bos_token": bool(vocabulary.prefix),
-        "add_eos_token": False,
-        "clean_up_tokenization_spaces": False,
-        "model_max_length": bundle.decoder.config.max_positions,
-        **vocabulary.special_tokens,
-    }
     manifest = {
         "format_version": onnx_folder.FORMAT_VERSION,
         "stop_ids": vocabulary.stop_ids,
@@ -72,9 +64,7 @@ def _small_files(bundle: Bundle, graph: Graph) -> dict[str, bytes]:
     texts = {
         onnx_folder.MANIFEST_FILE: json.dumps(manifest),
         onnx_folder.GENAI_FILE: json.dumps(_genai_config(bundle), indent=2),
-        onnx_folder.TOKENIZER_CONFIG_FILE: json.dumps(tokenizer_config, indent=2),
-        onnx_folder.TOKENIZER_FILE: vocabulary.tokenizer_json,
-        onnx_folder.TEMPLATE_FILE: vocabulary.chat_template,
+        **tokenizer_files(bundle),
     }
     return {onnx_folder.GRAPH_FILE: graph.serialize(), **{name: text.encode() for name, text in texts.items() if text}}
 
@@ -98,4 +88,4 @@ def predict(bundle: Bundle) -> dict[str, Any]:
     return onnx_folder.figures(json.loads(files[onnx_folder.MANIFEST_FILE]), size)
 
 
-TARGET = Target("-onnx", write, predict, onnx_folder.holds_only_an_export)
+TARGET = Target("-onnx", write, predict, onnx_folder.holds_only_an_export, text_differences=text_differences)
