@@ -4,8 +4,6 @@ import ctypes
 import os
 import platform
 import shlex
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -26,15 +24,22 @@ from exporter.cli.shared import (
     speed_row,
 )
 from exporter.job.options import DEFAULT_MODEL
+from targets.registry import TARGETS
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The parameters of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+_RUNTIME_EXTRAS = {"llama.cpp": "llama-cpp"}
+"""The extra that installs a target's runtime, where one does."""
 
 
 def command(
     context: Context,
     model: Annotated[str, Argument(help="A hub id, or the folder of a model or a PEFT adapter.")] = DEFAULT_MODEL,
     revision: Annotated[str | None, Option(help="A branch, tag or commit of a hub model.")] = None,
-    target: Annotated[list[str] | None, Option(help="gguf (the default), onnx, llama.cpp or hf. May repeat.")] = None,
+    base: Annotated[str | None, Option(help="The base of an adapter, in place of the one that it names.")] = None,
+    target: Annotated[list[str] | None, Option(help=f"{', '.join(TARGETS)}. Default: gguf. May repeat.")] = None,
     output: Annotated[
         Path | None,
         Option("--output", "-o", help="A file for gguf and llama.cpp; a folder for the others, or several."),
@@ -71,7 +76,7 @@ def command(
     """Factor and quantize a language model. With none of --bits, --ratio and --size, it gets 4 bits per weight."""
     options = {**context.params, "target": target or "gguf"}
     del options["as_json"], options["version"]
-    _prepare_process()
+    _tune_allocator()
     try:
         summary = export(**options)
     except GateError as error:
@@ -81,8 +86,7 @@ def command(
         show(summary, as_json, _rows(summary))
 
 
-def _prepare_process() -> None:
-    signal.signal(signal.SIGTERM, lambda number, _frame: sys.exit(128 + number))  # so that drafts are removed
+def _tune_allocator() -> None:
     # Faulting in fresh pages costs a fifth of the time. Small tensors reuse the heap. Large ones would fragment it,
     # so they get huge pages of their own.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -92,28 +96,43 @@ def _prepare_process() -> None:
 
 
 def _rows(summary: dict[str, Any]) -> Rows:
+    dry_run = summary.get("dry_run")
     for figures in summary["outputs"]:
-        yield "Would write" if summary.get("dry_run") else "Wrote", figures["path"]
+        yield "Would write" if dry_run else "Wrote", figures["path"]
         yield from model_rows(figures)
-        if not summary.get("dry_run"):
-            yield (
-                "Held-out text",
-                f"KL divergence {figures['kl_divergence']:.3f}, top-1 agreement {figures['top1_agreement']:.1%}, "
-                f"perplexity {figures['perplexity']:.2f} (original {figures['original_perplexity']:.2f})",
-            )
-            if "peak_rss_bytes" in figures:
-                yield speed_row(figures)
-                yield "Peak RAM", f"{megabytes(figures['peak_rss_bytes'])} measured for that run, with Python"
-                yield "Prompt", figures["sample_prompt"]
-                yield "Reply", figures["sample_reply"]
-            else:
-                yield "Note", "scored in PyTorch; install the llama-cpp extra to score and time the file itself"
+        if not dry_run:
+            yield from _verification_rows(figures)
         yield "", ""
-    if summary.get("dry_run"):
+    for name, data in summary.get("data", {}).items():
+        if data:
+            yield name.replace("_", " ").capitalize(), data["description"]
+    if dry_run:
         yield "Note", "each layer's rank and format are settled only by calibration"
     if summary.get("advice"):
         yield "Advice", summary["advice"]
     if summary.get("report"):
         yield "Report", summary["report"]
-    if summary.get("passed"):
+    if summary.get("passed") and _was_run(summary):
         yield "Next", f"svdllm run {shlex.quote(summary['path'])}"
+
+
+def _was_run(figures: dict[str, Any]) -> bool:
+    return "sample_reply" in figures
+
+
+def _verification_rows(figures: dict[str, Any]) -> Rows:
+    agreement = f"KL divergence {figures['kl_divergence']:.3f}, top-1 agreement {figures['top1_agreement']:.1%}"
+    perplexity = f"perplexity {figures['perplexity']:.2f} (original {figures['original_perplexity']:.2f})"
+    yield "Held-out text", f"{agreement}, {perplexity}"
+    if _was_run(figures):
+        yield speed_row(figures)
+        yield "Peak RAM", f"{megabytes(figures['peak_rss_bytes'])} measured for that run, with Python"
+        yield "Prompt", figures["sample_prompt"]
+        yield "Reply", figures["sample_reply"]
+    elif figures["target"] in _RUNTIME_EXTRAS:
+        extra = _RUNTIME_EXTRAS[figures["target"]]
+        yield "Note", f"scored in PyTorch; install the {extra} extra to score and time the file itself"
+    else:
+        yield "Note", "scored in PyTorch, since nothing here runs the output itself"
+    for difference in figures["text_differences"]:
+        yield "Text differs", difference

@@ -1,58 +1,79 @@
-"""Write each target aside and score it. Only a model that passes its gate takes the name that was asked for."""
+"""Write each target as a draft and score it. Only a model that passes its gate takes the name that was asked for."""
 
-import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from exporter import GateError
 from exporter.evaluate.report import render_report
-from exporter.evaluate.verification import Scorer, failure
+from exporter.evaluate.verification import Figures, Scorer, failure
 from exporter.job.options import Options
-from exporter.job.outputs import set_aside
+from exporter.job.outputs import is_report, may_write, report_bytes, set_aside
 from exporter.job.workspace import Workspace
 from runtime_cpu.io.bundle import Bundle
-from runtime_cpu.io.files import put_in_place, scratch_beside
+from runtime_cpu.io.files import put_together, scratch_beside, user_path
 from targets.registry import get_target
 
 
 def deliver(
     bundles: dict[str, Bundle],
     paths: dict[str, Path],
-    judge: Scorer,
+    scorer: Scorer,
     options: Options,
     work: Workspace,
-    advice: str | None,
-) -> dict[str, Any]:
-    (scratch := work / "drafts").discard()  # those of an export that was killed
-    scratch.folder.mkdir()
-    drafts, results = {name: scratch.folder / name for name in paths}, []
-    for name, draft in drafts.items():
-        get_target(name).write(bundles[name], draft)
-        differences = get_target(name).text_differences(bundles[name], draft)
-        figures = judge.figures(draft, bundles[name], get_target(name))
-        results.append({"target": name, **figures, "text_differences": differences})
-    problem = next(filter(None, (failure(result, options) for result in results)), None)
-    for result, (name, path) in zip(results, paths.items(), strict=True):
-        if problem or (os.path.lexists(path) and not options.overwrite):  # it may have appeared meanwhile
-            path = set_aside(path, "rejected" if problem else "new")
-        put_in_place(drafts[name], path)
-        result["path"] = str(path)
-    summary = summarize(results, advice=advice, passed=problem is None)
-    if options.report:
-        page = render_report(summary, bundles, judge.original, problem, scratch.folder)
-        summary["report"] = str(_keep_report(page, Path(options.report).expanduser(), options.overwrite))
+    notes: dict[str, Any],
+) -> Figures:
+    """Returns the export's summary, with `notes` at its top level. The outputs and the report arrive together."""
+    notes = notes if isinstance(notes, dict) else {"advice": notes}  # TRANSITIONAL
+    with work.scratch("drafts") as scratch, ExitStack() as cleanup:
+        drafts = {name: scratch / name for name in paths}
+        results = [_write_and_score(name, bundles[name], draft, scorer) for name, draft in drafts.items()]
+        problem = next(filter(None, (failure(result, options) for result in results)), None)
+
+        moves = {}
+        report = None
+        if options.report is not None:
+            report = user_path(options.report)
+            first_bundle = bundles[results[0]["target"]]
+            page = render_report(summarize(results, **notes), drafts, first_bundle, scorer.original, problem, scratch)
+            page_draft = cleanup.enter_context(scratch_beside(report))
+            page_draft.write_bytes(report_bytes(page))
+            if not may_write(report, is_report, options.overwrite):
+                report = set_aside(report, "new", paths.values())
+            moves[page_draft] = report
+
+        destinations = _destinations(paths, problem is None, options.overwrite, reserved=list(moves.values()))
+        moves |= {drafts[name]: path for name, path in destinations.items()}
+        put_together(moves)
+
+    for result in results:
+        result["path"] = str(destinations[result["target"]])
+    summary = summarize(results, **notes, passed=problem is None)
+    if report is not None:
+        summary["report"] = str(report)
     if problem:
         raise GateError(f"{problem}. The result is kept as {summary['path']}", summary)
     return summary
 
 
-def _keep_report(page: str, path: Path, overwrite: bool) -> Path:
-    with scratch_beside(path) as draft:
-        draft.write_text(page, encoding="utf-8")
-        put_in_place(draft, path := set_aside(path, "new") if os.path.lexists(path) and not overwrite else path)
-    return path
+def _write_and_score(name: str, bundle: Bundle, draft: Path, scorer: Scorer) -> Figures:
+    target = get_target(name)
+    target.write(bundle, draft)
+    differences = target.text_differences(bundle, draft)
+    return {"target": name, **scorer.figures(draft, bundle, target), "text_differences": differences}
 
 
-def summarize(results: list[dict[str, Any]], **shared: Any) -> dict[str, Any]:
+def _destinations(paths: dict[str, Path], passed: bool, overwrite: bool, reserved: list[Path]) -> dict[str, Path]:
+    """If one output cannot take its name then none does, so that those names never hold a mix of two exports."""
+    if passed and all(may_write(path, get_target(name).replaces, overwrite) for name, path in paths.items()):
+        return paths
+    label = "new" if passed else "rejected"
+    destinations: dict[str, Path] = {}
+    for name, path in paths.items():
+        destinations[name] = set_aside(path, label, [*reserved, *destinations.values()])
+    return destinations
+
+
+def summarize(results: list[Figures], **notes: Any) -> Figures:
     """The first target's figures stand at the top level, and every target's under `outputs`."""
-    return {**results[0], **shared, "outputs": results}
+    return {**results[0], **notes, "outputs": results}

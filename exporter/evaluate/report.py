@@ -1,25 +1,71 @@
 """The page of `--report`: an export beside its original. It needs no other file and runs no script."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from torch import Tensor
 
 import runtime_cpu
-from exporter.evaluate.verification import greedy_reply, sample_prompts
-from exporter.models.layout import layout_of
+from exporter.evaluate.verification import Figures, greedy_reply, sample_prompts
 from exporter.nn.layers import BlockNet
 from runtime_cpu.io.bundle import Bundle
-from runtime_cpu.ir.decoder import Decoder
+from runtime_cpu.ir.decoder import Block, Decoder, Linear
 from runtime_cpu.loading import inspect
 from targets.bench.fresh_run import measure_afresh
-from targets.gguf import file as gguf
 from targets.registry import get_target
 
-_POINTS, _DECADES = 64, 3
+_POINTS = 64
+_DECADES = 3
+
+type Point = tuple[float, float]
+"""In the unit square: x is i / n for singular value i of n, and y is log10(σ₀ / σᵢ) / _DECADES."""
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The singular values of one of the original's matrices."""
+
+    block: int
+    count: int
+    points: list[Point]
+    kept_rank: Point | None
+    """None for a matrix that stayed whole."""
+
+
+def render_report(
+    summary: Figures, outputs: dict[str, Path], bundle: Bundle, original: Decoder, problem: str | None, scratch: Path
+) -> str:
+    """`outputs` has each target's written file, and `bundle` is the first one's model."""
+    columns = [_original_column(replace(bundle, decoder=original), summary["original_perplexity"], scratch)]
+    for figures in summary["outputs"]:
+        name = figures["target"]
+        replies = _replies(outputs[name]) if get_target(name).has_runtime() else {}
+        columns.append(figures | {"replies": replies})
+    templates = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
+    return templates.get_template("report.html").render(
+        summary=summary,
+        columns=columns,
+        problem=problem,
+        bits=[_bits_per_weight(block) for block in bundle.decoder.blocks],
+        spectra=_spectra(original, bundle.decoder),
+    )
+
+
+def _original_column(original: Bundle, perplexity: float, scratch: Path) -> Figures:
+    path = scratch / "original.gguf"
+    get_target("gguf").write(original, path)
+    return {
+        **inspect(path),
+        **measure_afresh(path),
+        "target": "original, 16 bits",
+        "replies": _replies(path),
+        "perplexity": perplexity,
+        "kl_divergence": 0,
+        "top1_agreement": 1,
+    }
 
 
 def _replies(path: Path) -> dict[str, str]:
@@ -27,50 +73,41 @@ def _replies(path: Path) -> dict[str, str]:
     return {prompt: greedy_reply(model, prompt) for prompt in sample_prompts(model)}
 
 
-def _spectra(original: Decoder, compressed: Decoder) -> dict[str, list[dict[str, Any]]]:
-    """For each kind of layer, curves of a few blocks in the unit square, and where each one's rank falls."""
-    curves: dict[str, list[dict[str, Any]]] = {}
-    forms, last = layout_of(compressed).blocks, len(original.blocks) - 1
+def _spectra(original: Decoder, compressed: Decoder) -> dict[str, list[Spectrum]]:
+    """For each kind of layer, in the first, middle and last blocks."""
+    spectra: dict[str, list[Spectrum]] = {}
+    last = len(original.blocks) - 1
     for index in sorted({0, last // 2, last}):
+        compressed_linears = compressed.blocks[index].linears
         for name, linear in BlockNet(original, index, torch.float32).linears.items():
-            values = torch.linalg.svdvals(linear.dense().cpu())
-            drops = (-(values / values[0]).log10() / _DECADES).nan_to_num(1).clamp(0, 1).tolist()
-            places = sorted({round((len(drops) - 1) * (step / _POINTS) ** 1.5) for step in range(_POINTS + 1)})
-            rank = forms[index][name].rank
-            cut = rank and (min(rank, len(drops)) / len(drops), drops[min(rank, len(drops)) - 1])
-            points = [(at / len(drops), drops[at]) for at in places]
-            curves.setdefault(name, []).append({"block": index, "points": points, "cut": cut, "count": len(drops)})
-    return curves
+            spectrum = _spectrum(index, linear.dense(), _rank(compressed_linears[name]))
+            spectra.setdefault(name, []).append(spectrum)
+    return spectra
 
 
-def _layers(decoder: Decoder) -> list[dict[str, float]]:
-    """The stored bits for each of the original's weights."""
-    shapes = decoder.config.shapes(decoder.config.full_cache)
-    return [
-        {
-            name: 8 * sum(m.codes.size for segment in linear.segments for m in segment) / math.prod(shapes[name])
-            for name, linear in block.linears.items()
-        }
-        for block in decoder.blocks
-    ]
+def _rank(linear: Linear) -> int | None:
+    return sum(segment[0].rows for segment in linear.segments) if linear.factored else None
 
 
-def render_report(
-    summary: dict[str, Any], bundles: dict[str, Bundle], original: Decoder, problem: str | None, scratch: Path
-) -> str:
-    first, path = next(iter(bundles.values())), scratch / "original.gguf"
-    gguf.write(replace(first, decoder=original), path)
-    columns = [inspect(path) | measure_afresh(path) | {"target": "original, 16 bits", "replies": _replies(path)}]
-    columns[0] |= {"perplexity": summary["original_perplexity"], "kl_divergence": 0, "top1_agreement": 1}
-    for output in summary["outputs"]:
-        columns.append(
-            output | {"replies": _replies(Path(output["path"])) if get_target(output["target"]).has_runtime() else {}}
-        )
-    pages = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
-    return pages.get_template("report.html").render(
-        summary=summary,
-        columns=columns,
-        problem=problem,
-        bits=_layers(first.decoder),
-        spectra=_spectra(original, first.decoder),
-    )
+def _spectrum(block: int, weight: Tensor, rank: int | None) -> Spectrum:
+    values = torch.linalg.svdvals(weight.cpu())
+    count = len(values)
+    decades_below_largest = -(values / values[0]).log10()
+    depths = (decades_below_largest / _DECADES).nan_to_num(1).clamp(0, 1).tolist()
+    # The curve falls fastest at its start, so the samples are closest there.
+    samples = sorted({round((count - 1) * (step / _POINTS) ** 1.5) for step in range(_POINTS + 1)})
+    points = [(index / count, depths[index]) for index in samples]
+    if rank is None:
+        return Spectrum(block, count, points, None)
+    kept = min(rank, count)
+    return Spectrum(block, count, points, (kept / count, depths[kept - 1]))
+
+
+def _bits_per_weight(block: Block) -> dict[str, float]:
+    """Each layer's stored bits, divided by the weights that it has in the original."""
+    shapes = block.config.shapes()
+    bits = {}
+    for name, linear in block.linears.items():
+        stored_bytes = sum(matrix.codes.size for matrix in linear.matrices())
+        bits[name] = 8 * stored_bytes / math.prod(shapes[name])
+    return bits

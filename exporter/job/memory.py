@@ -6,7 +6,9 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import psutil
 import torch
@@ -16,7 +18,16 @@ from exporter.job.devices import here
 
 WINDOWS_AT_ONCE = 2
 _LIVE_BUFFERS = 32  # a block keeps about half as many, and the solvers need the rest
-_budget: ContextVar[tuple[float, Path | None]] = ContextVar("budget", default=(math.inf, None))
+_ZEROS_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class _Limit:
+    budget: int
+    spill_folder: Path
+
+
+_limit: ContextVar[_Limit | None] = ContextVar("limit", default=None)
 
 
 def capacity(device: torch.device) -> int:
@@ -31,24 +42,41 @@ def capacity(device: torch.device) -> int:
 
 @contextmanager
 def limited_to(budget: int, spill_folder: Path) -> Iterator[None]:
-    token = _budget.set((budget, spill_folder))
+    token = _limit.set(_Limit(budget, spill_folder))
     try:
         yield
     finally:
-        _budget.reset(token)
+        _limit.reset(token)
 
 
 def budget() -> float:
-    return _budget.get()[0]
+    limit = _limit.get()
+    return limit.budget if limit else math.inf
 
 
 def room(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """An empty tensor for activations. A large one is a mapped file, which the system pages in and out."""
-    (limit, folder), count = _budget.get(), math.prod(shape)
-    if count * dtype.itemsize * _LIVE_BUFFERS <= limit:
+    limit = _limit.get()
+    count = math.prod(shape)
+    size = count * dtype.itemsize
+    if limit is None or size * _LIVE_BUFFERS <= limit.budget:
         return torch.empty(shape, dtype=dtype)
-    with tempfile.NamedTemporaryFile(dir=folder) as file:
+    with tempfile.NamedTemporaryFile(dir=limit.spill_folder, buffering=0) as file:
+        try:
+            _allocate(file, size)
+        except OSError as error:
+            purpose = f"{size / 1e6:.1f} MB of activations to {limit.spill_folder}"
+            raise OSError(f"cannot spill {purpose}: {error.strerror}") from error
         return torch.from_file(file.name, shared=True, size=count, dtype=dtype, device="cpu").view(shape)
+
+
+def _allocate(file: IO[bytes], size: int) -> None:
+    """Take the disk's blocks now. Writing to a mapped hole on a full disk would kill the process with SIGBUS."""
+    if hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(file.fileno(), 0, size)
+        return
+    while file.tell() < size:  # macOS
+        file.write(bytes(min(_ZEROS_AT_ONCE, size - file.tell())))
 
 
 def batches(*inputs: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
@@ -59,6 +87,7 @@ def batches(*inputs: Tensor) -> Iterator[tuple[slice, list[Tensor]]]:
 
 
 def in_batches(function: Callable[..., Tensor], *inputs: Tensor, out: Tensor | None = None) -> Tensor:
+    """`function` of the inputs' windows, gathered in `out`, which may be one of the inputs."""
     for rows, batch in batches(*inputs):
         result = function(*batch)
         if out is None:

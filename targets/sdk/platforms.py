@@ -1,4 +1,4 @@
-"""The table of platforms."""
+"""The platforms for which `svdllm sdk` writes the C library."""
 
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ class Platform:
 
     @property
     def triple(self) -> str:
+        """LLVM's name for it."""
         return f"arm64-apple-{self.apple}" if self.apple else linux_triple(self.architecture)
 
     @property
@@ -31,3 +32,4 @@ PLATFORMS = {
     "macos-arm64": Platform("aarch64", "macosx12.0"),
 }
 LINUX = {platform.architecture: platform for platform in PLATFORMS.values() if platform.linked_for}
+"""By architecture."""
