@@ -1,6 +1,7 @@
 """Describe a model as stock llama.cpp knows it, or refuse what llama.cpp would compute differently."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,17 +10,12 @@ from numpy.typing import NDArray
 
 from runtime_cpu.errors import InputError, require
 from runtime_cpu.io.bundle import Bundle, Origin
+from runtime_cpu.ir.config import BlockConfig, Config, Rope
 
-_LINEARS = {"q": "attn_q", "k": "attn_k", "v": "attn_v", "o": "attn_output"}
-_LINEARS |= {name: f"ffn_{name}" for name in ("gate", "up", "down")}
-_FUSED = {("q", "k", "v"): "attn_qkv", ("gate", "up"): "ffn_up"}
-_NORMS = {"attention": "attn_norm", "mlp": "ffn_norm", "q": "attn_q_norm", "k": "attn_k_norm"}
-_NORMS |= {"o": "post_attention_norm", "down": "post_ffw_norm"}
-_GEMMA_PERIOD, _GEMMA_27B_BLOCKS = 6, 62
-_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
+type Metadata = dict[str, int | float | str]
+"""Keys come without the architecture's prefix."""
 
-
-_ARCHITECTURES = {
+_ARCHITECTURE_OF_MODEL_TYPE = {
     "llama": "llama",
     "mistral": "llama",
     "qwen2": "qwen2",
@@ -27,6 +23,25 @@ _ARCHITECTURES = {
     "phi3": "phi3",
     "gemma3_text": "gemma3",
 }
+_MATRIX_OF_LAYERS = {
+    ("q",): "attn_q",
+    ("k",): "attn_k",
+    ("v",): "attn_v",
+    ("q", "k", "v"): "attn_qkv",
+    ("o",): "attn_output",
+    ("gate",): "ffn_gate",
+    ("up",): "ffn_up",
+    ("gate", "up"): "ffn_up",
+    ("down",): "ffn_down",
+}
+_INPUT_NORMS = {"attn_norm": "attention", "ffn_norm": "mlp"}
+_QK_NORMS = {"attn_q_norm": "q", "attn_k_norm": "k"}
+_SANDWICH_NORMS = {"attn_norm": "attention", "post_attention_norm": "o", "ffn_norm": "mlp", "post_ffw_norm": "down"}
+
+# What llama.cpp assumes, and no metadata changes.
+_GEMMA_FULL_ATTENTION_PERIOD = 6
+_GEMMA_27B_BLOCKS = 62
+_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
 
 
 @dataclass(frozen=True)
@@ -34,103 +49,155 @@ class LlamaCppSpec:
     """What llama.cpp calls this model's architecture, its settings and its tensors."""
 
     architecture: str
-    metadata: dict[str, Any]
+    metadata: Metadata
     tensors: dict[str, NDArray[np.float32]]
     """Those that hold settings rather than weights."""
     linears: dict[str, tuple[str, ...]]
     """Each matrix of a block, and the layers whose rows it stacks."""
     norms: dict[str, str]
-    """Each norm of a block, and our group or layer."""
+    """Each norm of a block, and the group whose input or the layer whose output it normalizes."""
+    rope_channels: int
+    """How many of a head's channels RoPE rotates."""
     interleaved: bool
     """Whether its RoPE rotates adjacent channels, as ours does."""
 
 
-def _refuse(unless: object, what: str) -> None:
-    require(unless, f"--target llama.cpp does not support {what}; use --target gguf or onnx")
-
-
 def describe_for_llama_cpp(bundle: Bundle) -> LlamaCppSpec:
-    architecture = bundle.origin
-    if architecture is None:
+    origin = bundle.origin
+    if origin is None:
         raise InputError("--target llama.cpp needs the original model: llama.cpp cannot run an hf folder's factors")
-    source, exact, config = architecture.transformers_config, architecture.config, bundle.decoder.config
-    kind = _ARCHITECTURES.get(source.model_type)
-    _refuse(kind, f"the model type {source.model_type!r}")
-    for name in ("hidden", "intermediate", "head_dim"):
-        _refuse(getattr(exact, name) == getattr(config, name), f"a {name} width of {getattr(exact, name)}")
-    square = exact.heads * exact.head_dim == exact.hidden
-    _refuse(square or kind not in ("qwen2", "phi3"), f"an explicit head_dim in {source.model_type}")
-    _refuse(
-        kind == "llama" or not getattr(source, "attention_bias", False),
-        f"attention_bias in {source.model_type}",
+    model_type = origin.transformers_config.model_type
+    _require_support(model_type in _ARCHITECTURE_OF_MODEL_TYPE, f"the model type {model_type!r}")
+    architecture = _ARCHITECTURE_OF_MODEL_TYPE[model_type]
+    _require_no_padding(origin.config, bundle.decoder.config)
+    _require_usual_attention(origin, architecture)
+
+    config = origin.config
+    metadata = _shape_metadata(config)
+    rope_parameters = origin.transformers_config.rope_parameters
+    longest_window = max(block.mixer.window for block in config.blocks)
+    if architecture == "gemma3":
+        metadata |= _gemma_metadata(origin)
+        rope_parameters = rope_parameters["full_attention"]
+    elif longest_window:  # llama.cpp ignores these windows, which changes nothing until a sequence outgrows one
+        metadata["context_length"] = longest_window
+    rope_metadata, rope_tensors = _describe_rope(architecture, config.attention.rope, rope_parameters)
+
+    return LlamaCppSpec(
+        architecture=architecture,
+        metadata=metadata | rope_metadata,
+        tensors=rope_tensors,
+        linears={_MATRIX_OF_LAYERS[layers]: layers for layers in origin.stacked_layers},
+        norms=_norms(config.blocks[0]),
+        rope_channels=_rope_channels(config),
+        interleaved=architecture == "llama",
     )
-    metadata: dict[str, Any] = {
-        "block_count": len(exact.blocks),
-        "context_length": exact.max_positions,
-        "embedding_length": exact.hidden,
-        "feed_forward_length": exact.intermediate,
-        "vocab_size": exact.vocab,
-        "attention.head_count": exact.heads,
-        "attention.head_count_kv": exact.kv_heads,
-        "attention.key_length": exact.head_dim,
-        "attention.value_length": exact.head_dim,
-        "attention.layer_norm_rms_epsilon": exact.norm_epsilon,
-        "rope.dimension_count": 2 * len(exact.frequencies),
+
+
+def _require_support(supported: bool, what: str) -> None:
+    require(supported, f"--target llama.cpp does not support {what}; use --target gguf or onnx")
+
+
+def _widths(config: Config) -> dict[str, int]:
+    intermediate = config.blocks[0].feed_forward.width
+    return {"hidden": config.hidden, "intermediate": intermediate, "head_dim": config.attention.head_dim}
+
+
+def _require_no_padding(original: Config, padded: Config) -> None:
+    for name, width in _widths(original).items():
+        _require_support(width == _widths(padded)[name], f"a {name} width of {width}")
+
+
+def _require_usual_attention(origin: Origin, architecture: str) -> None:
+    source = origin.transformers_config
+    attention = origin.config.attention
+    if architecture in ("qwen2", "phi3"):
+        heads_fill_hidden = attention.heads * attention.head_dim == origin.config.hidden
+        _require_support(heads_fill_hidden, f"an explicit head_dim in {source.model_type}")
+    if architecture != "llama":
+        _require_support(not getattr(source, "attention_bias", False), f"attention_bias in {source.model_type}")
+
+
+def _rope_channels(config: Config) -> int:
+    return 2 * len(config.attention.rope.frequencies)
+
+
+def _shape_metadata(config: Config) -> Metadata:
+    attention = config.attention
+    return {
+        "block_count": len(config.blocks),
+        "context_length": config.max_positions,
+        "embedding_length": config.hidden,
+        "feed_forward_length": config.blocks[0].feed_forward.width,
+        "vocab_size": config.vocab,
+        "attention.head_count": attention.heads,
+        "attention.head_count_kv": attention.kv_heads,
+        "attention.key_length": attention.head_dim,
+        "attention.value_length": attention.head_dim,
+        "attention.layer_norm_rms_epsilon": config.norm_epsilon,
+        "rope.dimension_count": _rope_channels(config),
     }
-    rope = source.rope_parameters
-    if kind == "gemma3":
-        metadata |= _gemma(architecture)
-        rope = rope["full_attention"]
-    elif exact.windows:  # llama.cpp ignores these windows, which changes nothing until a sequence outgrows one
-        metadata["context_length"] = max(exact.windows)
-    tensors = _rope(architecture, rope, metadata)
-    groups = architecture.stacked_layers
-    linears = {_FUSED.get(group) or _LINEARS[group[0]]: group for group in groups}
-    norms = {
-        _NORMS[key]: key
-        for key in (
-            ["q", "k", "attention", "o", "mlp", "down"]
-            if exact.post_norms
-            else ["attention", "mlp", *exact.output_norms]
-        )
-    }
-    return LlamaCppSpec(str(kind), metadata, tensors, linears, norms, interleaved=kind == "llama")
 
 
-def _gemma(architecture: Origin) -> dict[str, Any]:
-    exact, source = architecture.config, architecture.transformers_config
-    width = exact.hidden // exact.heads if len(exact.blocks) == _GEMMA_27B_BLOCKS else exact.head_dim
-    _refuse(math.isclose(exact.attention_scale, width**-0.5), f"query_pre_attn_scalar = {source.query_pre_attn_scalar}")
-    usual = [(index + 1) % _GEMMA_PERIOD > 0 for index in range(len(exact.blocks))]
-    _refuse(list(map(bool, exact.windows)) == usual, "layer_types other than five sliding layers to a full one")
-    local = source.rope_parameters["sliding_attention"]
-    _refuse(local["rope_type"] == "default", "RoPE scaling in sliding layers")
-    return {"attention.sliding_window": exact.windows[0], "rope.freq_base_swa": float(local["rope_theta"])}
+def _norms(block: BlockConfig) -> dict[str, str]:
+    qk_norms = _QK_NORMS if block.mixer.qk_norm else {}
+    return qk_norms | _SANDWICH_NORMS if block.post_norms else _INPUT_NORMS | qk_norms
 
 
-def _rope(architecture: Origin, rope: dict[str, Any], metadata: dict[str, Any]) -> dict[str, np.ndarray]:
-    """Adds the scaling's settings, and returns its tensors: what each plain frequency is divided by."""
-    exact, stock, kind = (
-        architecture.config,
-        _ARCHITECTURES[architecture.transformers_config.model_type],
-        rope["rope_type"],
-    )
-    metadata["rope.freq_base"] = base = float(rope["rope_theta"])
-    plain = base ** -(np.arange(len(exact.frequencies)) / len(exact.frequencies))
-    if kind == "default":
-        return {}
-    if stock == ("phi3" if kind == "longrope" else "llama"):
-        metadata["rope.scaling.attn_factor"] = exact.amplitude
-        lists = {"rope_freqs": exact.frequencies}
-        if kind == "longrope":
-            metadata["rope.scaling.original_context_length"] = exact.long_threshold
-            lists = {"rope_factors_long": exact.long_frequencies, "rope_factors_short": exact.frequencies}
-        return {f"{name}.weight": (plain / scaled).astype(np.float32) for name, scaled in lists.items()}
-    usual = all(rope.get(key, value) in (value, None) for key, value in _YARN_DEFAULTS.items())
-    _refuse(
-        kind == "linear" or (kind == "yarn" and usual and stock != "gemma3"), f"this {kind} RoPE scaling in {stock}"
-    )
-    metadata |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
-    if kind == "yarn":
-        metadata["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
-    return {}
+def _gemma_metadata(origin: Origin) -> Metadata:
+    """The settings of the sliding layers. llama.cpp derives their pattern and the attention scale itself."""
+    source = origin.transformers_config
+    config = origin.config
+    attention = config.attention
+
+    is_27b = len(config.blocks) == _GEMMA_27B_BLOCKS
+    scaled_width = config.hidden // attention.heads if is_27b else attention.head_dim
+    has_usual_scale = math.isclose(attention.scale, scaled_width**-0.5)
+    _require_support(has_usual_scale, f"query_pre_attn_scalar = {source.query_pre_attn_scalar}")
+
+    slides = [block.mixer.window > 0 for block in config.blocks]
+    usually_slides = [(index + 1) % _GEMMA_FULL_ATTENTION_PERIOD > 0 for index in range(len(config.blocks))]
+    _require_support(slides == usually_slides, "layer_types other than five sliding layers to a full one")
+
+    sliding_rope = source.rope_parameters["sliding_attention"]
+    _require_support(sliding_rope["rope_type"] == "default", "RoPE scaling in sliding layers")
+    return {"attention.sliding_window": attention.window, "rope.freq_base_swa": float(sliding_rope["rope_theta"])}
+
+
+def _describe_rope(
+    architecture: str, rope: Rope, parameters: Mapping[str, Any]
+) -> tuple[Metadata, dict[str, NDArray[np.float32]]]:
+    """Metadata and tensors for transformers' `rope_parameters`. A tensor can state any scaling, where one is read."""
+    scaling = parameters["rope_type"]
+    base = float(parameters["rope_theta"])
+    metadata: Metadata = {"rope.freq_base": base}
+    if scaling == "default":
+        return metadata, {}
+
+    if scaling == "longrope" and architecture == "phi3":
+        metadata["rope.scaling.attn_factor"] = rope.amplitude
+        metadata["rope.scaling.original_context_length"] = rope.long_threshold
+        return metadata, {
+            "rope_factors_long.weight": _frequency_divisors(base, rope.long_frequencies),
+            "rope_factors_short.weight": _frequency_divisors(base, rope.frequencies),
+        }
+
+    if scaling != "longrope" and architecture == "llama":
+        metadata["rope.scaling.attn_factor"] = rope.amplitude
+        return metadata, {"rope_freqs.weight": _frequency_divisors(base, rope.frequencies)}
+
+    has_yarn_defaults = all(parameters.get(key) in (default, None) for key, default in _YARN_DEFAULTS.items())
+    is_usual_yarn = scaling == "yarn" and has_yarn_defaults and architecture != "gemma3"
+    _require_support(scaling == "linear" or is_usual_yarn, f"this {scaling} RoPE scaling in {architecture}")
+    metadata["rope.scaling.type"] = scaling
+    metadata["rope.scaling.factor"] = float(parameters["factor"])
+    if scaling == "yarn":
+        metadata["rope.scaling.original_context_length"] = parameters["original_max_position_embeddings"]
+    return metadata, {}
+
+
+def _frequency_divisors(base: float, frequencies: tuple[float, ...]) -> NDArray[np.float32]:
+    """What each unscaled frequency, base^(-i / pairs), is divided by to give these."""
+    pairs = len(frequencies)
+    unscaled = base ** -(np.arange(pairs) / pairs)
+    return (unscaled / frequencies).astype(np.float32)

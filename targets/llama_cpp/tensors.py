@@ -15,21 +15,23 @@ from targets.llama_cpp.architecture import LlamaCppSpec
 
 @dataclass(frozen=True)
 class Rows:
-    """A matrix, each of its rows times a factor, in another order."""
+    """Rows `order` of diag(gains) @ matrix."""
 
     matrix: Matrix
-    factors: NDArray
-    order: NDArray
+    gains: NDArray[np.float32]
+    order: NDArray[np.int64]
 
-    def stored(self) -> NDArray:
-        matrix, number_format = self.matrix, self.matrix.format
-        if isinstance(number_format, BlockFormat):
-            return number_format.scaled(matrix.blocks(), matrix.row_scales() * self.factors)[self.order]
-        return (matrix.dense() * self.factors[:, None]).astype("<f2")[self.order]
+    def encode(self) -> NDArray:
+        matrix = self.matrix
+        if isinstance(matrix.format, BlockFormat):
+            return matrix.format.scaled(matrix.blocks(), matrix.row_scales() * self.gains)[self.order]
+        return (matrix.dense() * self.gains[:, None]).astype("<f2")[self.order]
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A tensor of the file: a vector, or a matrix whose rows are encoded only when it is written."""
+
     name: str
     content: NDArray[np.float32] | list[Rows]
 
@@ -37,49 +39,73 @@ class Entry:
         """Shape, type and bytes, with no weight read."""
         if not isinstance(self.content, list):
             return self.content.shape, GGMLQuantizationType.F32, self.content.nbytes
-        first, rows = self.content[0].matrix, sum(len(part.order) for part in self.content)
+        first = self.content[0].matrix
+        rows = sum(len(part.order) for part in self.content)
         if isinstance(first.format, BlockFormat):
             return (rows, first.columns), first.format.kind, rows * first.format.row_bytes(first.columns)
         return (rows, first.columns), GGMLQuantizationType.F16, 2 * rows * first.columns
 
     def pieces(self) -> Iterator[NDArray]:
-        return (part.stored() for part in self.content) if isinstance(self.content, list) else iter([self.content])
+        if isinstance(self.content, list):
+            yield from (part.encode() for part in self.content)
+        else:
+            yield self.content
 
 
-def _table(name: str, matrix: Matrix, vocab: int) -> Entry:
-    pieces = matrix.pieces()
-    counts = [min(piece.rows, vocab - at * pieces[0].rows) for at, piece in enumerate(pieces)]
-    return Entry(name, [Rows(p, np.ones(p.rows, "f4"), np.arange(n)) for p, n in zip(pieces, counts, strict=True)])
-
-
-def _block(prefix: str, block: Block, head_dim: int, stock: LlamaCppSpec) -> Iterator[Entry]:
-    def order(name: str, count: int) -> NDArray:
-        """Our RoPE turns adjacent channels; most architectures there turn channel i with i + pairs."""
-        places, turning = np.arange(count), stock.metadata["rope.dimension_count"]
-        if name not in ("q", "k") or stock.interleaved:
-            return places
-        return places.reshape(-1, head_dim)[:, np.r_[0:turning:2, 1:turning:2, turning:head_dim]].ravel()
-
-    for stored, key in stock.norms.items():
-        weight = block.transforms[key].gain if key in block.transforms else block.norms[key]
-        yield Entry(f"{prefix}{stored}.weight", weight[order(key, len(weight))].astype("f4"))
-    for stored, names in stock.linears.items():
-        parts, biases = [], []
-        for name in names:
-            ((matrix,),), bias = block.linears[name].segments, block.linears[name].bias
-            factors = block.transforms["gated"].gain.astype("f4") if name == "up" else np.ones(matrix.rows, "f4")
-            parts.append(Rows(matrix, factors, order(name, matrix.rows)))
-            biases += [] if bias is None else [(bias * factors)[parts[-1].order]]
-        yield Entry(f"{prefix}{stored}.weight", parts)
-        if biases:
-            yield Entry(f"{prefix}{stored}.bias", np.concatenate(biases))
-
-
-def entries(decoder: Decoder, stock: LlamaCppSpec) -> Iterator[Entry]:
-    yield from (Entry(name, values) for name, values in stock.tensors.items())
-    yield _table("token_embd.weight", decoder.embedding[0], decoder.config.vocab)
+def entries(decoder: Decoder, spec: LlamaCppSpec) -> Iterator[Entry]:
+    for name, values in spec.tensors.items():
+        yield Entry(name, values)
+    yield _embedding("token_embd.weight", decoder.embedding[0], decoder.config.vocab)
     for index, block in enumerate(decoder.blocks):
-        yield from _block(f"blk.{index}.", block, decoder.config.head_dim, stock)
-    yield Entry("output_norm.weight", decoder.head_transform.gain.astype("f4"))
+        yield from _norms(f"blk.{index}", block, spec)
+        yield from _linears(f"blk.{index}", block, spec)
+    yield Entry("output_norm.weight", decoder.head_transform.gain.astype(np.float32))
     if decoder.head:
-        yield _table("output.weight", decoder.head[0], decoder.config.vocab)
+        yield _embedding("output.weight", decoder.head[0], decoder.config.vocab)
+
+
+def _embedding(name: str, matrix: Matrix, vocab: int) -> Entry:
+    """In pieces, to bound memory, and without the rows that pad the vocabulary."""
+    parts = []
+    rows_left = vocab
+    for piece in matrix.pieces():
+        parts.append(Rows(piece, np.ones(piece.rows, np.float32), np.arange(min(piece.rows, rows_left))))
+        rows_left -= piece.rows
+    return Entry(name, parts)
+
+
+def _norms(prefix: str, block: Block, spec: LlamaCppSpec) -> Iterator[Entry]:
+    for tensor, owner in spec.norms.items():
+        weight = block.transforms[owner].gain if owner in block.transforms else block.norms[owner]
+        order = _channel_order(owner, len(weight), block, spec)
+        yield Entry(f"{prefix}.{tensor}.weight", weight[order].astype(np.float32))
+
+
+def _linears(prefix: str, block: Block, spec: LlamaCppSpec) -> Iterator[Entry]:
+    for tensor, layers in spec.linears.items():
+        parts = []
+        biases = []
+        for name in layers:
+            layer = block.linears[name]
+            [matrix] = layer.matrices()
+            gains = np.ones(matrix.rows, np.float32)
+            if name == "up":  # llama.cpp has no gain before `down`, whose input is linear in this layer
+                gains = block.feed_forward.down.transform.gain.astype(np.float32)
+            order = _channel_order(name, matrix.rows, block, spec)
+            parts.append(Rows(matrix, gains, order))
+            if layer.bias is not None:
+                biases.append((layer.bias * gains)[order])
+        yield Entry(f"{prefix}.{tensor}.weight", parts)
+        if biases:
+            yield Entry(f"{prefix}.{tensor}.bias", np.concatenate(biases))
+
+
+def _channel_order(layer: str, count: int, block: Block, spec: LlamaCppSpec) -> NDArray[np.int64]:
+    """Our RoPE rotates adjacent channels. Most architectures there rotate channel i with i + rope_channels / 2."""
+    channels = np.arange(count)
+    if layer not in ("q", "k") or spec.interleaved:
+        return channels
+    head_dim = block.config.mixer.head_dim
+    rotated = spec.rope_channels
+    within_head = np.r_[0:rotated:2, 1:rotated:2, rotated:head_dim]
+    return channels.reshape(-1, head_dim)[:, within_head].ravel()

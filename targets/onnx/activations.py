@@ -14,22 +14,22 @@ from quant.formats.rotation import kronecker_factors
 from targets.onnx.codes import Container
 from targets.onnx.graph import Graph, Value
 
-_WEIGHT = -2  # fits every container
+_EXTRA_WEIGHT = -2  # fits every container
 
 
 @dataclass(frozen=True)
 class Activation:
-    """[batch, tokens, width + extra], where the extra inputs, times `weight`, add up to ½ Σx."""
+    """[batch, tokens, width + extra], where the extra inputs, times `extra_weight`, add up to ½ Σx."""
 
     value: Value
     width: int
     extra: int = 0
-    weight: int = 0
+    extra_weight: int = 0
 
 
 @dataclass
-class Source:
-    """An inlet's output before its rotation, which is built once for each kind of reader."""
+class GroupInput:
+    """What a group of layers reads, before its rotation. That is built at most twice: with ½ Σx and without."""
 
     graph: Graph
     value: Value
@@ -38,21 +38,29 @@ class Source:
     _built: dict[bool, Activation] = field(default_factory=dict)
 
     def activation(self, container: Container | None) -> Activation:
-        summed = bool(container and container.halved)
-        if summed not in self._built:
-            self._built[summed] = self._rotate(summed) if self.rotated else self._plain(summed)
-        return self._built[summed]
+        """The input as a matrix in this container needs it. None stands for a float matrix."""
+        with_sum = container is not None and container.halved
+        if with_sum not in self._built:
+            self._built[with_sum] = self._rotate(with_sum) if self.rotated else self._unrotated(with_sum)
+        return self._built[with_sum]
 
-    def _plain(self, summed: bool) -> Activation:
-        if not summed:
+    def _unrotated(self, with_sum: bool) -> Activation:
+        if not with_sum:
             return Activation(self.value, self.width)
-        total = self.graph("Mul", self.graph("ReduceSum", self.value, [-1]), self.graph.constant(0.5 / _WEIGHT, "f4"))
-        return Activation(self.graph.concat([self.value, total], -1), self.width, 1, _WEIGHT)
+        graph = self.graph
+        total = graph("ReduceSum", self.value, [-1])
+        extra = graph("Mul", total, graph.constant(0.5 / _EXTRA_WEIGHT, np.float32))
+        return Activation(graph.concat([self.value, extra], -1), self.width, 1, _EXTRA_WEIGHT)
 
-    def _rotate(self, summed: bool) -> Activation:
-        graph, (outer, inner) = self.graph, kronecker_factors(self.width)
-        if summed:
-            outer = np.vstack([outer, outer.sum(0) * 0.5 / _WEIGHT])
+    def _rotate(self, with_sum: bool) -> Activation:
+        """outer @ X @ inner, where X is the input folded into rows as long as `inner`."""
+        graph = self.graph
+        outer, inner = kronecker_factors(self.width)
+        if with_sum:
+            outer = np.vstack([outer, outer.sum(0) * 0.5 / _EXTRA_WEIGHT])
         x = graph("Reshape", self.value, [0, 0, -1, len(inner)])
-        x = graph("MatMul", graph.constant(outer, "f4"), graph("MatMul", x, graph.constant(inner, "f4")))
-        return Activation(graph("Reshape", x, [0, 0, -1]), self.width, len(inner) * summed, _WEIGHT * summed)
+        left = graph.constant(outer, np.float32)
+        x = graph("MatMul", x, graph.constant(inner, np.float32))
+        x = graph("MatMul", left, x)
+        x = graph("Reshape", x, [0, 0, -1])
+        return Activation(x, self.width, len(inner), _EXTRA_WEIGHT) if with_sum else Activation(x, self.width)

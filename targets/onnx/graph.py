@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -12,9 +12,10 @@ from numpy.typing import DTypeLike, NDArray
 from quant.formats.matrix import round_up
 from runtime_cpu.io.onnx_folder import DATA_FILE
 
-IR_VERSION, OPSET = 10, 23
+IR_VERSION = 10
+OPSET = 23
 ALIGNMENT = 64
-_MICROSOFT = {
+_MICROSOFT_OPERATORS = {
     "GroupQueryAttention",
     "MatMulNBits",
     "QuickGelu",
@@ -23,16 +24,19 @@ _MICROSOFT = {
 }
 
 Value = ir.Value
-Shared = TypeVar("Shared")
 
 
 @dataclass(frozen=True)
 class Stored:
+    """A tensor of the external data file."""
+
     offset: int
     compute: Callable[[], NDArray]
 
 
 class Graph:
+    """`graph("Add", a, b)` appends a node and returns its output."""
+
     def __init__(self) -> None:
         self.graph = ir.Graph([], [], nodes=[], name="svdllm", opset_imports={"": OPSET, "com.microsoft": 1})
         self.stored: list[Stored] = []
@@ -40,14 +44,15 @@ class Graph:
         self.loaded_bytes = 0
         """What the matrices take once the runtime has expanded them."""
         self._shared: dict[Hashable, Any] = {}
-        self._names = 0
+        self._name_count = 0
 
     def _name(self) -> str:
         """Short, because names are a good part of the file."""
-        self._names += 1
-        return f"_{self._names:x}"
+        self._name_count += 1
+        return f"_{self._name_count:x}"
 
-    def once(self, key: Hashable, make: Callable[[], Shared]) -> Shared:
+    def once[T](self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` returned when this key was first given."""
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
@@ -66,7 +71,8 @@ class Graph:
     def weight(self, shape: Sequence[int], dtype: DTypeLike, compute: Callable[[], NDArray]) -> Value:
         """A tensor in the external data file."""
         kind = np.dtype(dtype)
-        length, element = math.prod(shape) * kind.itemsize, ir.DataType.from_numpy(kind)
+        length = math.prod(shape) * kind.itemsize
+        element = ir.DataType.from_numpy(kind)
         tensor = ir.ExternalTensor(
             DATA_FILE, self.data_bytes, length, element, shape=ir.Shape(shape), name=self._name()
         )
@@ -90,21 +96,23 @@ class Graph:
         return value
 
     def output(self, value: Value, name: str, shape: list[int | str]) -> None:
-        value.name, value.type, value.shape = name, ir.TensorType(ir.DataType.FLOAT), ir.Shape(shape)
+        value.name = name
+        value.type = ir.TensorType(ir.DataType.FLOAT)
+        value.shape = ir.Shape(shape)
         self.graph.outputs.append(value)
 
-    def many(self, count: int, kind: str, *inputs: Any, **attributes: Any) -> Sequence[Value]:
-        """Add a node with `count` outputs. Inputs that are not values become int64 constants."""
+    def node(self, operator: str, *inputs: Any, outputs: int, **attributes: Any) -> Sequence[Value]:
+        """Add a node with this many outputs. Inputs that are not values become int64 constants."""
         values = [item if item is None or isinstance(item, Value) else self.constant(item) for item in inputs]
-        outputs = [Value(name=self._name()) for _ in range(count)]
-        domain = "com.microsoft" if kind in _MICROSOFT else ""
-        node = ir.node(kind, values, attributes, domain=domain, outputs=outputs)
+        results = [Value(name=self._name()) for _ in range(outputs)]
+        domain = "com.microsoft" if operator in _MICROSOFT_OPERATORS else ""
+        node = ir.node(operator, values, attributes, domain=domain, outputs=results)
         self.graph.append(node)
-        node.name = None
-        return outputs
+        node.name = None  # the graph has just named it, and nothing needs the name
+        return results
 
-    def __call__(self, kind: str, *inputs: Any, **attributes: Any) -> Value:
-        return self.many(1, kind, *inputs, **attributes)[0]
+    def __call__(self, operator: str, *inputs: Any, **attributes: Any) -> Value:
+        return self.node(operator, *inputs, outputs=1, **attributes)[0]
 
     def cast(self, value: Value, dtype: ir.DataType) -> Value:
         return self("Cast", value, to=int(dtype))
@@ -113,7 +121,7 @@ class Graph:
         return self("Concat", *values, axis=axis) if len(values) > 1 else values[0]
 
     def split(self, value: Value, widths: Sequence[int]) -> Sequence[Value]:
-        return self.many(len(widths), "Split", value, widths, axis=-1) if len(widths) > 1 else [value]
+        return self.node("Split", value, widths, outputs=len(widths), axis=-1) if len(widths) > 1 else [value]
 
     def serialize(self) -> bytes:
         model = ir.Model(self.graph, ir_version=IR_VERSION, producer_name="svdllm-export")

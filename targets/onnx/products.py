@@ -1,4 +1,4 @@
-"""Linear layers as MatMulNBits nodes, or as MatMul where the weights are float16."""
+"""Linear layers as MatMulNBits nodes, or as MatMul where the weights are float16, and look-ups of a matrix's rows."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,30 +12,39 @@ from onnx_ir import DataType
 from quant.formats import grid
 from quant.formats.matrix import Matrix, round_up
 from runtime_cpu.ir.decoder import Linear
-from targets.onnx.activations import Activation, Source
+from targets.onnx.activations import Activation, GroupInput
 from targets.onnx.codes import Container, stored_codes, stored_halves, stored_scales
 from targets.onnx.graph import Graph, Value
 
-BLOCK = 64
-_SUM_BITS = 8  # how precisely extra rows of a first factor give the latent's sum
+_BLOCK_SIZE = 64
+_SUM_BITS = 8  # how precisely extra rows of a first factor give the sum of its outputs
 
 
 @dataclass(frozen=True, eq=False)
-class _Term:
-    """gain ⊙ (matrix @ x + bias). `reader` is the container of the second factor that reads the result."""
+class _Product:
+    """gain ⊙ (matrix @ x + bias)."""
 
     matrix: Matrix
     bias: NDArray | None = None
     gain: Value | None = None
-    reader: Container | None = None
+    next_container: Container | None = None
+    """For a first factor, the container of the second."""
 
-    def scales(self, graph: Graph) -> Value:
+    def gained_scales(self, graph: Graph) -> Value:
         scales = stored_scales(graph, self.matrix)
         return graph("Mul", scales, graph("Unsqueeze", self.gain, [1])) if self.gain else scales
 
-    def offsets(self, graph: Graph) -> Value | None:
-        bias = None if self.bias is None else graph.floats(self.bias)
-        return graph("Mul", bias, self.gain) if bias and self.gain else bias
+    def gained_bias(self, graph: Graph) -> Value | None:
+        if self.bias is None:
+            return None
+        bias = graph.floats(self.bias)
+        return graph("Mul", bias, self.gain) if self.gain else bias
+
+    @property
+    def extra_weight(self) -> int:
+        """What the second factor multiplies the extra outputs by, or 0 if it needs none."""
+        container = self.next_container
+        return -container.zero if container and container.halved else 0
 
 
 @dataclass(frozen=True)
@@ -48,107 +57,144 @@ class _Rows:
     bias: Value | None = None
 
 
+def gather_rows(graph: Graph, matrix: Matrix, ids: Value) -> Value:
+    """The rows at `ids` [batch, tokens], as floats [batch, tokens, columns]."""
+    if matrix.format.is_float:
+        values = graph.cast(graph("Gather", stored_halves(graph, matrix), ids), DataType.FLOAT)
+    else:
+        values = stored_codes(graph, matrix).rows_as_floats(ids)
+    return graph("Mul", values, graph("Gather", stored_scales(graph, matrix), ids))
+
+
+def linears(x: GroupInput, layers: Sequence[Linear], last_gain: Value | None = None) -> list[Value]:
+    """The outputs of layers that read one input. `last_gain` multiplies the last of them."""
+    graph = x.graph
+    gains = [*(None for _ in layers[:-1]), last_gain]
+    segments_of_layers = [_segments(layer, gain) for layer, gain in zip(layers, gains, strict=True)]
+    first_products = [segment[0] for segments in segments_of_layers for segment in segments]
+    first_outputs = _shared_input_products(x, first_products)
+
+    outputs = []
+    for segments in segments_of_layers:
+        parts = []
+        for first, *second in segments:
+            part = first_outputs[first]
+            if second:
+                [part] = _stacked_products(graph, part, second)
+            parts.append(part.value)
+        outputs.append(graph("Sum", *parts) if len(parts) > 1 else parts[0])
+    return outputs
+
+
+def _segments(layer: Linear, gain: Value | None) -> list[list[_Product]]:
+    """The products of each segment, first to last. The first segment adds the bias."""
+    segments = []
+    for index, (*first_factors, last) in enumerate(layer.segments):
+        products = [_Product(factor, next_container=_container(last)) for factor in first_factors]
+        bias = layer.bias if index == 0 else None
+        segments.append([*products, _Product(last, bias, gain)])
+    return segments
+
+
 def _container(matrix: Matrix) -> Container | None:
     return None if matrix.format.is_float else Container.of(matrix.format)
 
 
-def _rows(graph: Graph, term: _Term) -> _Rows:
-    codes, scales = stored_codes(graph, term.matrix), term.scales(graph)
+def _shared_input_products(x: GroupInput, products: Sequence[_Product]) -> dict[_Product, Activation]:
+    """In as few nodes as their containers allow, since a small model's time goes mostly to the cost of each node."""
+    stacks: dict[tuple[int, bool] | None, list[_Product]] = defaultdict(list)
+    for product in products:
+        container = _container(product.matrix)
+        stacks[(container.bits, container.halved) if container else None].append(product)
+    outputs: dict[_Product, Activation] = {}
+    for stack in stacks.values():
+        activation = x.activation(_container(stack[0].matrix))
+        outputs.update(zip(stack, _stacked_products(x.graph, activation, stack), strict=True))
+    return outputs
+
+
+def _stacked_products(graph: Graph, x: Activation, products: Sequence[_Product]) -> list[Activation]:
+    """Products that share an input and a container. Quantized ones become one node."""
+    container = _container(products[0].matrix)
+    if container is None:
+        return [_float_product(graph, x, product) for product in products]
+    stack: list[_Rows] = []
+    widths = []
+    for product in products:
+        own_rows = [_matrix_rows(graph, product)]
+        if product.extra_weight:
+            own_rows.append(_sum_rows(graph, product.matrix, container, product.extra_weight))
+        stack += own_rows
+        widths.append(sum(rows.count for rows in own_rows))
+    values = graph.split(_matmul_nbits(graph, x, container.bits, stack), widths)
+    return [
+        Activation(value, product.matrix.rows, width - product.matrix.rows, product.extra_weight)
+        for product, value, width in zip(products, values, widths, strict=True)
+    ]
+
+
+def _float_product(graph: Graph, x: Activation, product: _Product) -> Activation:
+    matrix = product.matrix
+    levels = graph.cast(stored_halves(graph, matrix), DataType.FLOAT)
+    weights = graph("Mul", levels, product.gained_scales(graph))
+    graph.loaded_bytes += 4 * matrix.rows * matrix.columns
+    output = graph("MatMul", x.value, graph("Transpose", weights))
+    if bias := product.gained_bias(graph):
+        output = graph("Add", output, bias)
+    return GroupInput(graph, output, matrix.rows, rotated=False).activation(product.next_container)
+
+
+def _matrix_rows(graph: Graph, product: _Product) -> _Rows:
+    codes = stored_codes(graph, product.matrix)
+    scales = product.gained_scales(graph)
     if codes.container.unit != 1:
-        scales = graph("Mul", scales, graph.constant(codes.container.unit, "f4"))
-    return _Rows(codes.expanded(), scales, term.matrix.rows, term.offsets(graph))
+        scales = graph("Mul", scales, graph.constant(codes.container.unit, np.float32))
+    return _Rows(codes.expanded(), scales, product.matrix.rows, product.gained_bias(graph))
 
 
-def _sum_rows(graph: Graph, first: Matrix, container: Container, weight: int) -> _Rows:
-    """Rows whose outputs, times `weight`, add up to ½ Σz for z = first @ x. Each rounds what the earlier ones left."""
+def _sum_rows(graph: Graph, first: Matrix, container: Container, extra_weight: int) -> _Rows:
+    """Rows whose outputs, times `extra_weight`, add up to ½ Σz for z = first @ x.
+
+    Each row rounds what the earlier ones left, so that together they have `_SUM_BITS` bits.
+    """
     count = max(_SUM_BITS // container.bits, 1)
+    largest_code = 2**container.bits - 1
+    zero = container.zero - 0.5 if container.halved else container.zero
+    largest_level = container.zero if container.halved else container.zero - 0.5
 
     @cache
-    def rounded() -> tuple[NDArray, NDArray]:
-        left, zero = first.dense().sum(0, dtype=np.float64) * 0.5 / weight, container.zero - container.halved / 2
-        stored, scales = np.empty((count, len(left)), np.uint8), np.empty(count)
+    def codes_and_scales() -> tuple[NDArray, NDArray]:
+        remainder = first.dense().sum(0, dtype=np.float64) * 0.5 / extra_weight
+        codes = np.empty((count, len(remainder)), np.uint8)
+        scales = np.empty(count)
         for row in range(count):
-            scales[row] = np.abs(left).max() / (container.zero - (not container.halved) / 2) + 1e-30
-            stored[row] = np.clip(np.rint(left / scales[row] + zero), 0, 2**container.bits - 1)
-            left -= (stored[row] - zero) * scales[row]
-        return grid.encode(stored.reshape(count, -1, 8), container.bits), scales
+            scales[row] = np.abs(remainder).max() / largest_level + 1e-30
+            codes[row] = np.clip(np.rint(remainder / scales[row] + zero), 0, largest_code)
+            remainder -= (codes[row] - zero) * scales[row]
+        return grid.encode(codes.reshape(count, -1, 8), container.bits), scales
 
-    codes = graph.weight((count, first.columns // 8, container.bits), np.uint8, lambda: rounded()[0])
-    return _Rows(codes, graph.weight((count, 1), np.float32, lambda: rounded()[1]), count)
+    codes = graph.weight((count, first.columns // 8, container.bits), np.uint8, lambda: codes_and_scales()[0])
+    scales = graph.weight((count, 1), np.float32, lambda: codes_and_scales()[1])
+    return _Rows(codes, scales, count)
 
 
 def _matmul_nbits(graph: Graph, x: Activation, bits: int, stack: Sequence[_Rows]) -> Value:
-    rows, columns = sum(part.count for part in stack), x.width + x.extra
-    padded = round_up(columns, BLOCK)
+    rows = sum(part.count for part in stack)
+    columns = x.width + x.extra
+    padded_columns = round_up(columns, _BLOCK_SIZE)
+    blocks = padded_columns // _BLOCK_SIZE
+
     codes = graph.concat([part.codes for part in stack], 0)
-    if padded > x.width:
-        filler = graph.constant(grid.encode(np.full(8, 2 ** (bits - 1) + x.weight, np.uint8), bits)[0], np.uint8)
-        codes = graph("Pad", codes, [0, 0, 0, 0, (padded - x.width) // 8, 0], filler)
-    inputs: list[Value | None] = [
-        graph("Reshape", codes, [rows, -1, BLOCK * bits // 8]),
-        graph("Expand", graph.concat([part.scales for part in stack], 0), [1, padded // BLOCK]),
-    ]
+    if padded_columns > x.width:  # the padding holds the weights of the extra inputs
+        extra_codes = grid.encode(np.full(8, 2 ** (bits - 1) + x.extra_weight, np.uint8), bits)
+        filler = graph.constant(extra_codes[0], np.uint8)
+        codes = graph("Pad", codes, [0, 0, 0, 0, (padded_columns - x.width) // 8, 0], filler)
+    codes = graph("Reshape", codes, [rows, -1, _BLOCK_SIZE * bits // 8])
+    scales = graph("Expand", graph.concat([part.scales for part in stack], 0), [1, blocks])
+    inputs: list[Value | None] = [x.value, codes, scales]
     if any(part.bias for part in stack):
-        inputs += [None, None, graph.concat([part.bias or graph("ConstantOfShape", [part.count]) for part in stack], 0)]
-    graph.loaded_bytes += rows * (padded * bits // 8 + 8 * padded // BLOCK)  # each block gets a scale and a sum
-    return graph("MatMulNBits", x.value, *inputs, K=columns, N=rows, bits=bits, block_size=BLOCK, accuracy_level=4)
+        biases = [part.bias or graph("ConstantOfShape", [part.count]) for part in stack]
+        inputs += [None, None, graph.concat(biases, 0)]  # no zero points and no group indices
 
-
-def _float_product(graph: Graph, x: Activation, term: _Term) -> Activation:
-    weights = graph("Mul", graph.cast(stored_halves(graph, term.matrix), DataType.FLOAT), term.scales(graph))
-    graph.loaded_bytes += 4 * term.matrix.rows * term.matrix.columns
-    result, bias = graph("MatMul", x.value, graph("Transpose", weights)), term.offsets(graph)
-    return Source(graph, graph("Add", result, bias) if bias else result, term.matrix.rows, False).activation(
-        term.reader
-    )
-
-
-def _products(graph: Graph, x: Activation, terms: Sequence[_Term]) -> list[Activation]:
-    """Terms that share an input and a container. Quantized ones are stacked into one node."""
-    container = _container(terms[0].matrix)
-    if container is None:
-        return [_float_product(graph, x, term) for term in terms]
-    weights = [-term.reader.zero if term.reader and term.reader.halved else 0 for term in terms]
-    stacks = [
-        [_rows(graph, term), *([_sum_rows(graph, term.matrix, container, weight)] if weight else [])]
-        for term, weight in zip(terms, weights, strict=True)
-    ]
-    widths = [sum(rows.count for rows in stack) for stack in stacks]
-    values = graph.split(_matmul_nbits(graph, x, container.bits, [rows for stack in stacks for rows in stack]), widths)
-    return [
-        Activation(value, term.matrix.rows, width - term.matrix.rows, weight)
-        for term, value, width, weight in zip(terms, values, widths, weights, strict=True)
-    ]
-
-
-def _chains(layer: Linear, gain: Value | None) -> list[list[_Term]]:
-    """The terms of each segment, first to last."""
-    return [
-        [
-            *(_Term(first, reader=_container(last)) for first in firsts),
-            _Term(last, None if index else layer.bias, gain),
-        ]
-        for index, (*firsts, last) in enumerate(layer.segments)
-    ]
-
-
-def linears(source: Source, layers: Sequence[Linear], last_gain: Value | None = None) -> list[Value]:
-    """The outputs of layers that read one source. `last_gain` multiplies the last of them."""
-    graph = source.graph
-    chains = [_chains(layer, last_gain if layer is layers[-1] else None) for layer in layers]
-    groups = defaultdict(list)
-    results: dict[_Term, Activation] = {}
-    for first, *_ in (chain for segments in chains for chain in segments):
-        container = _container(first.matrix)
-        groups[container and (container.bits, container.halved)].append(first)
-    for terms in groups.values():
-        results |= dict(
-            zip(terms, _products(graph, source.activation(_container(terms[0].matrix)), terms), strict=True)
-        )
-    outputs = []
-    for segments in chains:
-        parts = [
-            (_products(graph, results[first], rest)[0] if rest else results[first]).value for first, *rest in segments
-        ]
-        outputs.append(graph("Sum", *parts) if len(parts) > 1 else parts[0])
-    return outputs
+    graph.loaded_bytes += rows * (padded_columns * bits // 8 + 8 * blocks)  # each block gets a scale and a sum
+    return graph("MatMulNBits", *inputs, K=columns, N=rows, bits=bits, block_size=_BLOCK_SIZE, accuracy_level=4)
