@@ -125,12 +125,13 @@ def test_chats_go_through_the_template(tmp_path):
     assert {tiny.SPECIAL.index(token) for token in ("<|user|>", "<|assistant|>", "<|end|>")} <= set(ids)
 
 
-def test_an_existing_output_is_replaced_only_when_asked(export, tmp_path):
-    (tmp_path / "model.gguf").write_text("mine")
-    with pytest.raises(InputError, match="--overwrite"):
-        export(bits=4, output=tmp_path / "model.gguf")
-    assert (tmp_path / "model.gguf").read_text() == "mine"
-    assert export(bits=4, output=tmp_path / "model.gguf", overwrite=True)["file_bytes"] > 4
+def test_overwrite_replaces_an_export_but_never_another_file(export, gguf_path, tmp_path):
+    path = shutil.copy(gguf_path, tmp_path / "model.gguf")
+    assert export(bits=4, output=path, overwrite=True)["formats"] == {"int4": 28}
+    path.write_text("mine")
+    with pytest.raises(InputError, match="not an earlier gguf export"):
+        export(bits=4, output=path, overwrite=True)
+    assert path.read_text() == "mine"
 
 
 def test_overwrite_replaces_an_export_but_never_another_folder(export, onnx_path, tmp_path):
