@@ -9,10 +9,13 @@ Byte 1 holds the signs (1 is plus), with the shift (1 is +¼) XORed into the top
 other seven, so the parity of the sizes and this byte gives the shift back.
 """
 
+from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
 from numpy.typing import NDArray
+
+from quant.formats.base import Bytes, GroupFormat
 
 ZERO = 7.5
 """A level is 2 × codeword + ZERO, an integer from 2 to 13."""
@@ -40,9 +43,9 @@ _PLACES = np.arange(8)
 def _pattern(number: int) -> NDArray[np.int64]:
     if number in _MASKS:
         return number >> _PLACES & 1
-    low, high = number & 15, number >> 4
-    one, two = divmod(RUN_BASE[low] + HIGH_RANK[high] - RUN_START[low], 8)
-    return np.where(two == _PLACES, 2, one == _PLACES)
+    high, low = divmod(number, 16)
+    place_of_one, place_of_two = divmod(RUN_BASE[low] + HIGH_RANK[high] - RUN_START[low], 8)
+    return np.where(place_of_two == _PLACES, 2, place_of_one == _PLACES)
 
 
 SIZES = np.array([_pattern(number) for number in range(256)])
@@ -51,7 +54,7 @@ WITH_A_TWO = [_HIGH_ORDER[rank] << 4 | low for low, run in enumerate(_RUNS) for 
 """The numbers of the 64 patterns that are no masks, run after run."""
 
 
-def _all_levels() -> NDArray[np.uint8]:
+def _all_levels() -> Bytes:
     sizes = SIZES.astype(np.uint8)
     plus = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None, None], axis=-1, bitorder="little").repeat(256, 1)
     shift = (plus.sum(-1, dtype=np.uint8) + sizes.sum(-1, dtype=np.uint8)) & 1
@@ -67,14 +70,20 @@ _NUMBERS = np.zeros(3**8, np.uint8)
 _NUMBERS[SIZES @ _TERNARY] = np.arange(256)
 
 
-def decode(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Bytes [..., 2] to levels [..., 8]."""
-    return LEVELS.take(np.ascontiguousarray(codes).view("<u2")[..., 0], axis=0)
+@dataclass(frozen=True, kw_only=True)
+class Lattice(GroupFormat):
+    kernel = "e8p"
+    rounder = "quant.solvers.e8p:E8PRounder"
+    digit_bytes = 2
+
+    def encode_groups(self, levels: Bytes) -> Bytes:
+        plus = levels >= 8
+        sizes = np.where(plus, levels, 15 - levels) >> 1 & 3
+        signs = np.packbits(plus, axis=-1, bitorder="little")[..., 0] ^ (levels[..., 0] << 7)
+        return np.stack([_NUMBERS[sizes @ _TERNARY], signs], -1)
+
+    def decode_groups(self, codes: Bytes) -> Bytes:
+        return LEVELS.take(np.ascontiguousarray(codes).view("<u2")[..., 0], axis=0)
 
 
-def encode(levels: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    """Levels [..., 8] of codewords to bytes [..., 2]."""
-    plus = levels >= 8
-    sizes = np.where(plus, levels, 15 - levels) >> 1 & 3
-    signs = np.packbits(plus, axis=-1, bitorder="little")[..., 0] ^ (levels[..., 0] << 7)
-    return np.stack([_NUMBERS[sizes @ _TERNARY], signs], -1)
+E8P = Lattice(name="e8p", bits=2, level_bits=4, zero=ZERO, step=0.485, error=0.091)

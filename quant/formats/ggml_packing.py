@@ -7,7 +7,7 @@ import numpy as np
 from gguf import quants
 from numpy.typing import NDArray
 
-Fields = list[NDArray]
+type Fields = list[NDArray]
 
 
 @dataclass(frozen=True)
@@ -16,9 +16,10 @@ class Packing:
 
     grid: tuple[int, ...]
     run: int
+    """How many adjacent weights share a scale."""
     steps: range | None
     """The multiples of a block's float16 scale that a run may have. None where a block is one run."""
-    fields: Callable[..., Fields]
+    fields: Callable[[NDArray, NDArray, NDArray], Fields]
     """From levels [blocks, width], steps [2, blocks, runs] and float16 bytes [2, blocks, 2]. Minimums come second."""
     minimums: bool = False
 
@@ -46,6 +47,18 @@ def _q6_k(levels: NDArray, steps: NDArray, halves: NDArray) -> Fields:
     return [_bits(levels, 0, 4, 64), _bits(levels, 4, 2, 32), steps[0], halves[0]]
 
 
+def _iq4_nl(levels: NDArray, _steps: NDArray, halves: NDArray) -> Fields:
+    return [halves[0], _bits(levels, 0, 4, 16)]
+
+
+def _q5_0(levels: NDArray, _steps: NDArray, halves: NDArray) -> Fields:
+    return [halves[0], _bits(levels, 4, 1, 1), _bits(levels, 0, 4, 16)]
+
+
+def _q8_0(levels: NDArray, _steps: NDArray, halves: NDArray) -> Fields:
+    return [halves[0], levels - 127]
+
+
 def _signed(bits: int) -> tuple[int, ...]:
     return tuple(range(-(1 << bits - 1), 1 << bits - 1))
 
@@ -54,9 +67,9 @@ PACKINGS = {
     "Q2_K": Packing((0, 1, 2, 3), 16, range(16), _q2_k, minimums=True),
     "Q3_K": Packing(_signed(3), 16, range(-32, 32), _q3_k),
     "IQ4_XS": Packing(quants.IQ4_NL.kvalues, 32, range(-32, 32), _iq4_xs),
-    "IQ4_NL": Packing(quants.IQ4_NL.kvalues, 32, None, lambda q, _, halves: [halves[0], _bits(q, 0, 4, 16)]),
-    "Q5_0": Packing(_signed(5), 32, None, lambda q, _, halves: [halves[0], _bits(q, 4, 1, 1), _bits(q, 0, 4, 16)]),
+    "IQ4_NL": Packing(quants.IQ4_NL.kvalues, 32, None, _iq4_nl),
+    "Q5_0": Packing(_signed(5), 32, None, _q5_0),
     "Q6_K": Packing(_signed(6), 16, range(-128, 128), _q6_k),
     # Without -128, which llama.cpp's x86 kernels cannot negate.
-    "Q8_0": Packing(_signed(8)[1:], 32, None, lambda q, _, halves: [halves[0], q - 127]),
+    "Q8_0": Packing(_signed(8)[1:], 32, None, _q8_0),
 }

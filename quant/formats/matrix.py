@@ -7,10 +7,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from quant.formats import FLOAT16, TILE_ROWS, Format, bfloat16
-from quant.formats.ggml import BlockFormat
-
-AnyFormat = Format | BlockFormat
+from quant.formats import bfloat16, ggml
+from quant.formats.base import TILE_ROWS, AnyFormat, Bytes, PackableFormat
+from quant.formats.float16 import FLOAT16
 
 
 def round_up(count: int, unit: int) -> int:
@@ -19,15 +18,10 @@ def round_up(count: int, unit: int) -> int:
 
 @dataclass(frozen=True)
 class Matrix:
-    """Codes, and a bfloat16 scale for each row.
-
-    `codes` is [rows / 16, columns / 32, bits, 64] bytes. A line of 64 is one byte of the code of each of 16 rows × 4
-    groups of eight columns, so that an int8 dot product leaves one row's sum in each 32-bit lane. In float16 the same
-    block is 32 columns × 16 rows of numbers. In one of llama.cpp's formats, `codes` is [rows / 16, blocks, 16, bytes].
-    """
+    """Codes [rows / 16, steps, ...] as the format lays them out, and a bfloat16 scale for each row."""
 
     format: AnyFormat
-    codes: NDArray[np.uint8]
+    codes: Bytes
     scales: NDArray
 
     @property
@@ -39,47 +33,31 @@ class Matrix:
         return self.codes.shape[1] * self.format.step_columns
 
     @classmethod
-    def pack(cls, number_format: Format, values: NDArray, scales: NDArray) -> Self:
+    def pack(cls, number_format: PackableFormat, values: NDArray, scales: NDArray) -> Self:
         """Store scales[:, None] × values, where the values already lie on the format's grid."""
-        blocks = (len(values) // TILE_ROWS, TILE_ROWS, -1)
-        if number_format.is_float:
-            codes = number_format.encode(np.ascontiguousarray(values.reshape(blocks).transpose(0, 2, 1)))
-        else:
-            levels = (values + number_format.zero).astype(np.uint8).reshape(*blocks, 4, 8)
-            codes = number_format.encode(levels).transpose(0, 2, 4, 1, 3)
-        codes = np.ascontiguousarray(codes).reshape(blocks[0], -1, number_format.bits, 64)
-        return cls(number_format, codes, bfloat16.encode(scales))
+        return cls(number_format, number_format.pack(values), bfloat16.encode(scales))
 
     @classmethod
     def from_floats(cls, weights: NDArray) -> Self:
         """Store in float16. The scales are powers of two, so no row overflows and bfloat16 weights stay exact."""
-        scales = np.ldexp(np.float32(1), np.frexp(np.abs(weights).max(1))[1] - 8)
+        _, exponents = np.frexp(np.abs(weights).max(1))
+        scales = np.ldexp(np.float32(1), exponents - 8)
         return cls.pack(FLOAT16, weights / scales[:, None], scales)
 
     @classmethod
     def stack(cls, parts: Sequence[Self]) -> Self:
         """The rows of matrices in one format, one after another."""
-        codes, scales = np.concatenate([part.codes for part in parts]), np.concatenate([part.scales for part in parts])
+        codes = np.concatenate([part.codes for part in parts])
+        scales = np.concatenate([part.scales for part in parts])
         return cls(parts[0].format, codes, scales)
 
-    def groups(self) -> NDArray[np.uint8]:
-        """The codes of a quantized matrix without the tiling: [rows, columns / 8, bits]."""
-        tiles = self.codes.reshape(*self.codes.shape[:3], TILE_ROWS, 4)
-        return np.ascontiguousarray(tiles.transpose(0, 3, 1, 4, 2)).reshape(self.rows, -1, self.codes.shape[2])
-
-    def blocks(self) -> NDArray[np.uint8]:
+    def blocks(self) -> Bytes:
         """The codes of one of llama.cpp's formats without the tiling: [rows, blocks, bytes]."""
-        return self.codes.transpose(0, 2, 1, 3).reshape(self.rows, -1, self.codes.shape[3])
+        return ggml.untiled(self.codes)
 
     def levels(self) -> NDArray:
         """[rows, columns], before the zero and the scales."""
-        if isinstance(self.format, BlockFormat):
-            levels = self.format.decode(self.blocks())
-        elif self.format.is_float:
-            levels = self.format.decode(self.codes).reshape(len(self.codes), -1, TILE_ROWS).transpose(0, 2, 1)
-        else:
-            levels = self.format.decode(self.groups())
-        return levels.reshape(self.rows, self.columns)
+        return self.format.decode(self.codes)
 
     def row_scales(self) -> NDArray[np.float32]:
         return bfloat16.decode(self.scales)
@@ -91,8 +69,7 @@ class Matrix:
     def take(self, rows: NDArray) -> NDArray[np.float32]:
         """Some rows of the reference decoding, at the cost of their tiles alone."""
         tiles, places = np.unique(rows // TILE_ROWS, return_inverse=True)
-        few = type(self)(self.format, self.codes[tiles], self.scales.reshape(-1, TILE_ROWS)[tiles].ravel())
-        levels = few.levels()[places * TILE_ROWS + rows % TILE_ROWS].astype(np.float32)
+        levels = self.format.decode(self.codes[tiles])[places * TILE_ROWS + rows % TILE_ROWS].astype(np.float32)
         return (levels - np.float32(self.format.zero)) * bfloat16.decode(self.scales[rows])[:, None]
 
     def cut(self, start: int, stop: int) -> Self:

@@ -4,16 +4,16 @@ That is a container of 2, 4 or 8 bits, whose zero is 2^(bits - 1). Every node he
 runs it once, while loading.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
+from typing import cast
 
 import numpy as np
-from numpy.typing import NDArray
 from onnx_ir import DataType
 
-from quant.formats import E8P, Format, grid
-from quant.formats.matrix import AnyFormat, Matrix
+from quant.formats import Format, grid
+from quant.formats.base import GROUP, AnyFormat, Bytes, GroupFormat, lines_to_groups
+from quant.formats.matrix import Matrix
 from targets.onnx.graph import Graph, Value
 
 
@@ -29,9 +29,9 @@ class Container:
 
     @classmethod
     def of(cls, number_format: AnyFormat) -> Container:
-        assert isinstance(number_format, Format)
-        bits = next(bits for bits in (2, 4, 8) if bits >= number_format.level_bits)
-        spread = 2 ** (bits - number_format.level_bits)
+        level_bits = cast(Format, number_format).level_bits
+        bits = next(bits for bits in (2, 4, 8) if bits >= level_bits)
+        spread = 2 ** (bits - level_bits)
         lift = 2 ** (bits - 1) - number_format.zero * spread
         return cls(bits, 1 / spread, int(lift), lift % 1 > 0)
 
@@ -39,21 +39,29 @@ class Container:
     def zero(self) -> int:
         return 2 ** (self.bits - 1)
 
+    def stored(self, levels: Bytes) -> Bytes:
+        return levels * round(1 / self.unit) + self.lift
+
 
 class Codes:
-    """A matrix's codes as tensors of digits [rows, columns / 8]: one of 16 bits for E8P, else one for each byte."""
+    """A matrix's codes as one tensor [rows, columns / 8] for each digit, which a table expands."""
 
     def __init__(self, graph: Graph, matrix: Matrix) -> None:
-        assert isinstance(matrix.format, Format)
-        self._graph, self._format, self.container = graph, matrix.format, Container.of(matrix.format)
-        bits, shape = matrix.format.bits, (matrix.rows, matrix.columns // 8)
-        self._ready = self.container.bits == bits
+        self._graph = graph
+        self._matrix = matrix
+        self._format = cast(GroupFormat, matrix.format)
+        self.container = Container.of(matrix.format)
+        shape = matrix.rows, matrix.columns // GROUP
+        self._ready = self.container.bits == self._format.bits
         if self._ready:
-            self._digits = [graph.weight((*shape, bits), np.uint8, matrix.groups)]
-        elif matrix.format is E8P:
-            self._digits = [graph.weight(shape, np.uint16, lambda: matrix.groups().view("<u2"))]
+            self._digits = [graph.weight((*shape, self._format.bits), np.uint8, partial(lines_to_groups, matrix.codes))]
         else:
-            self._digits = [graph.weight(shape, np.uint8, _byte_of(matrix, byte)) for byte in range(bits)]
+            self._digit_type = np.dtype(f"<u{self._format.digit_bytes}")
+            places = range(self._format.bits // self._format.digit_bytes)
+            self._digits = [graph.weight(shape, self._digit_type, partial(self._digit, place)) for place in places]
+
+    def _digit(self, place: int) -> Bytes:
+        return lines_to_groups(self._matrix.codes).view(self._digit_type)[..., place]
 
     def expanded(self, rows: Value | None = None) -> Value:
         """Container bytes [rows, columns / 8, bits], of all rows or of the given ones."""
@@ -70,11 +78,10 @@ class Codes:
         """What each value of one digit adds to a group's container bytes."""
 
         def make() -> Value:
-            if self._format is E8P:
-                codes = np.arange(1 << 16, dtype="<u2").view(np.uint8).reshape(-1, 2)
-            else:
-                codes = np.outer(np.arange(256), np.arange(self._format.bits) == place).astype(np.uint8)
-            stored = self._format.decode(codes) * round(1 / self.container.unit) + self.container.lift
+            count = 256**self._format.digit_bytes
+            digits = np.zeros((count, len(self._digits)), self._digit_type)
+            digits[:, place] = np.arange(count)
+            stored = self.container.stored(self._format.decode_groups(digits.view(np.uint8)))
             return self._graph.array(grid.encode(stored, self.container.bits))
 
         return self._graph.once(("table", self._format.name, place), make)
@@ -85,10 +92,6 @@ class Codes:
         stored = np.arange(256)[:, None] >> np.arange(0, 8, container.bits) & 2**container.bits - 1
         table = graph.constant((stored - container.zero + container.halved / 2) * container.unit, np.float32)
         return graph("Reshape", graph("Gather", table, graph.cast(self.expanded(rows), DataType.INT32)), [0, 0, -1])
-
-
-def _byte_of(matrix: Matrix, byte: int) -> Callable[[], NDArray]:
-    return lambda: matrix.groups()[..., byte]
 
 
 def stored_codes(graph: Graph, matrix: Matrix) -> Codes:

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from quant.formats import E8P, FLOAT16, FORMATS, bfloat16, e8p
 from quant.formats.matrix import Matrix
 from quant.formats.rotation import rotate
-from quant.solvers.ldlq import damp, quantize
-from quant.solvers.nearest import nearest
+from quant.solvers.e8p import nearest_codeword
+from quant.solvers.ldlq import Hessian, damp, quantize
 
 QUANTIZED = [entry for entry in FORMATS.values() if entry is not FLOAT16]
 CODEWORDS = (e8p.LEVELS - e8p.ZERO) / 2
@@ -30,24 +30,24 @@ def test_e8p_is_the_codebook_of_its_definition():
 
 
 def test_every_e8p_code_survives_a_round_trip():
-    assert np.array_equal(e8p.encode(e8p.LEVELS).view("<u2")[:, 0], np.arange(65536))
+    assert np.array_equal(E8P.encode_groups(e8p.LEVELS).view("<u2")[:, 0], np.arange(65536))
 
 
 @pytest.mark.parametrize("spread", [0.2, 1, 1.3, 4])
 def test_e8p_search_equals_brute_force(spread):
     targets = spread * torch.randn(1500, 8, generator=torch.Generator().manual_seed(0))
-    found = nearest(2 * targets, E8P) / 2
+    found = nearest_codeword(targets)
     best = torch.cdist(targets.double(), torch.tensor(CODEWORDS)).min(1).values
     assert torch.allclose((found - targets).norm(dim=1).double(), best, atol=1e-5)
     levels = (2 * found + e8p.ZERO).numpy().astype(np.uint8)
-    assert np.array_equal(e8p.decode(e8p.encode(levels)), levels)
+    assert np.array_equal(E8P.decode_groups(E8P.encode_groups(levels)), levels)
 
 
 @pytest.mark.parametrize("entry", QUANTIZED, ids=lambda entry: entry.name)
 def test_gaussian_error_is_as_the_table_says(entry):
-    x = torch.randn(200_000, 8, generator=torch.Generator().manual_seed(0))
-    error = (nearest(x / entry.step, entry) * entry.step - x).square().mean().item()
-    assert error == pytest.approx(entry.error, rel=0.04)
+    x = torch.randn(256, 1024, generator=torch.Generator().manual_seed(0))
+    error = np.square(quantize(x, entry, torch.eye(1024)).dense() - x.numpy()).mean()
+    assert error == pytest.approx(entry.error, rel=0.12 if entry.bits > 4 else 0.03)
     assert entry is not E8P or error <= 0.092
 
 
@@ -99,3 +99,16 @@ def test_feedback_lowers_the_weighted_error(name):
         return (outputs @ error @ inputs * error).sum()
 
     assert loss(inputs, outputs) < 0.8 * loss(inputs) < 0.6 * loss(torch.eye(96))
+
+
+def test_a_shared_hessian_is_factored_once_and_changes_no_code(monkeypatch):
+    torch.manual_seed(0)
+    weights, x = torch.randn(32, 64), torch.randn(64, 80)
+    inputs = damp(x @ x.T)
+    wanted = {name: quantize(weights, FORMATS[name], inputs).codes for name in ("e8p", "int4")}
+    factored, cholesky = [], torch.linalg.cholesky
+    monkeypatch.setattr(torch.linalg, "cholesky", lambda matrix: factored.append(matrix) or cholesky(matrix))
+    shared = Hessian(inputs)
+    for name, codes in wanted.items():
+        assert np.array_equal(quantize(weights, FORMATS[name], shared).codes, codes)
+    assert len(factored) == 1

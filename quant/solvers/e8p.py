@@ -1,21 +1,22 @@
-"""The nearest point of each format's grid."""
+"""The nearest codeword of E8P."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from quant.formats import E8P, Format, e8p
+from quant.formats import e8p
+from quant.formats.base import GROUP
+from quant.solvers.rounder import GroupRounder
 
 _BATCH = 1024  # groups whose scores fit in a core's cache
 
 
-def nearest(values: Tensor, number_format: Format) -> Tensor:
-    """Round values [..., 8k], given in units of the scale, to the closest (level - zero)."""
-    if number_format is E8P:
-        groups = values.reshape(-1, 8) / 2
-        return 2 * torch.cat([_nearest_codeword(batch) for batch in groups.split(_BATCH)]).view(values.shape)
-    return (values + number_format.zero).round_().clamp_(0, 2**number_format.bits - 1).sub_(number_format.zero)
+class E8PRounder(GroupRounder):
+    def round(self, values: Tensor, rows: Tensor, blocks: Tensor) -> Tensor:
+        targets = values.reshape(-1, GROUP) / 2  # a level is twice a codeword
+        codewords = torch.cat([nearest_codeword(batch) for batch in targets.split(_BATCH)])
+        return 2 * codewords.view(values.shape)
 
 
 @cache
@@ -37,7 +38,7 @@ def _candidates(device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     return patterns.to(device), odd.bool().to(device), scoring.T.to(device)
 
 
-def _nearest_codeword(targets: Tensor) -> Tensor:
+def nearest_codeword(targets: Tensor) -> Tensor:
     """The exact nearest E8P codeword of each row of [n, 8]."""
     patterns, odd, scoring = _candidates(targets.device)
     shifts = targets.new_tensor([0.25, -0.25])[:, None, None]
@@ -45,8 +46,10 @@ def _nearest_codeword(targets: Tensor) -> Tensor:
     own = torch.where(centred < 0, -1.0, 1.0)
     flipped = own.scatter(1, centred.abs().argmin(1, keepdim=True), -1.0, reduce="multiply")
     own_is_odd = own.prod(1, keepdim=True) < 0
-    for_even, for_odd = torch.where(own_is_odd, flipped, own), torch.where(own_is_odd, own, flipped)
-    best = (torch.cat([centred * for_even, centred * for_odd, torch.ones_like(own[:, :1])], 1) @ scoring).max(1).indices
+    for_even = torch.where(own_is_odd, flipped, own)
+    for_odd = torch.where(own_is_odd, own, flipped)
+    features = torch.cat([centred * for_even, centred * for_odd, torch.ones_like(own[:, :1])], 1)
+    best = (features @ scoring).max(1).indices  # of x·c - ‖c‖² / 2
     points = (patterns[best] * torch.where(odd[best], for_odd, for_even)).view(2, -1, 8) + shifts
     errors = (points - targets).square().sum(2, keepdim=True)
     return torch.where(errors[0] <= errors[1], points[0], points[1])
