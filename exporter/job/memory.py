@@ -67,7 +67,9 @@ def room(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         except OSError as error:
             purpose = f"{size / 1e6:.1f} MB of activations to {limit.spill_folder}"
             raise OSError(f"cannot spill {purpose}: {error.strerror}") from error
-        return torch.from_file(file.name, shared=True, size=count, dtype=dtype, device="cpu").view(shape)
+        # tempfile's name is absolute, and PyTorch takes only UTF-8, which the current folder's path may not be.
+        path = limit.spill_folder / Path(file.name).name
+        return torch.from_file(str(path), shared=True, size=count, dtype=dtype, device="cpu").view(shape)
 
 
 def _allocate(file: IO[bytes], size: int) -> None:
