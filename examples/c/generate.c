@@ -25,7 +25,7 @@ int main(int argc, char **argv) {
     check(svdllm_feed(context, prompt, count));
     free(prompt);
 
-    svdllm_sampling greedy = {.temperature = 0, .top_p = 1};
+    svdllm_sampling greedy = {.temperature = 0, .top_p = 1, .repeat_penalty = 1};
     for (int left = atoi(argv[2]); left > 0; left--) {
         const char *text;
         size_t size;

@@ -1,9 +1,8 @@
 // node chat.js libsvdllm.so MODEL.gguf "message" [TOKENS [TEMPERATURE]]: from chat text to reply text.
 // The GGUF file holds everything.
 import { inflateSync } from "node:zlib";
-import { Template } from "@huggingface/jinja";
-import { Tokenizer } from "@huggingface/tokenizers";
 import koffi from "koffi";
+import { promptEncoder } from "./prompt.js";
 
 const [library, path, message, limit = 256, temperature = 0.7] = process.argv.slice(2);
 const native = koffi.load(library);
@@ -38,16 +37,15 @@ const entry = bytes(checked("entry(void *, const char *, _Out_ void **, _Out_ si
 const tokenText = bytes(checked("token_text(void *, int32_t, _Out_ void **, _Out_ size_t *)"));
 
 const model = open(path);
-const tokenizer = new Tokenizer(JSON.parse(inflateSync(entry(model, "tokenizer.json.zlib"))), {});
-const prompt = new Template(entry(model, "tokenizer.chat_template").toString()).render({
-  messages: [{ role: "user", content: message }],
-  add_generation_prompt: true,
-  ...JSON.parse(entry(model, "tokenizer.special_tokens")),
-});
+const encodePrompt = promptEncoder(
+  JSON.parse(inflateSync(entry(model, "tokenizer.json.zlib"))),
+  entry(model, "tokenizer.chat_template").toString(),
+  JSON.parse(entry(model, "tokenizer.special_tokens")),
+);
 
 const context = newContext(model, 0, 0);
-const sampling = { temperature: Number(temperature), top_k: 40, top_p: 0.95, repeat_penalty: 1.5 }; // as `svdllm run`
-let ids = tokenizer.encode(prompt, { add_special_tokens: false }).ids; // the template writes its own
+const sampling = { temperature: Number(temperature), top_k: 40, top_p: 0.95, repeat_penalty: 1 }; // as `svdllm run`
+let ids = encodePrompt(message);
 for (let count = 0; count < limit; count++) {
   feed(context, ids, ids.length);
   ids = [sample(context, sampling)];

@@ -7,7 +7,7 @@ public final class Generate {
         try (Session session = new Session(args[0], 0, 0)) {
             session.feed(Arrays.stream(args).skip(2).mapToInt(Integer::parseInt).toArray());
             for (int left = Integer.parseInt(args[1]); left > 0; left--) {
-                int token = session.sample(0, 0, 1, 0);
+                int token = session.sample(0, 0, 1, 1);
                 if (session.isStop(token)) break;
                 System.out.write(session.bytes(token));
                 System.out.flush();

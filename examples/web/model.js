@@ -1,7 +1,7 @@
 // Greedy generation from a folder written by `svdllm-export --target onnx`.
-import { Template } from "@huggingface/jinja";
 import { Tokenizer } from "@huggingface/tokenizers";
 import * as ort from "onnxruntime-web";
+import { promptEncoder } from "./prompt.js";
 
 const MAX_NEW_TOKENS = 256;
 
@@ -17,7 +17,7 @@ export async function loadModel(folder) {
   const names = ["genai_config.json", "tokenizer.json", "tokenizer_config.json"];
   const [{ model }, vocabulary, tokens] = (await Promise.all(names.map(read))).map((text) => JSON.parse(text));
   const tokenizer = new Tokenizer(vocabulary, tokens);
-  const template = new Template(await read("chat_template.jinja"));
+  const encodePrompt = promptEncoder(vocabulary, await read("chat_template.jinja"), tokens);
   const session = await ort.InferenceSession.create(`${folder}/model.onnx`, {
     logSeverityLevel: 3,
     externalData: [{ path: "model.onnx.data", data: `${folder}/model.onnx.data` }],
@@ -28,11 +28,9 @@ export async function loadModel(folder) {
   return {
     // Yields the whole reply so far after each token, since a token can end inside a character.
     async *reply(question) {
-      const messages = [{ role: "user", content: question }];
-      const prompt = template.render({ ...tokens, messages, add_generation_prompt: true });
       const feeds = Object.fromEntries(pastNames.map((name) => [name, new ort.Tensor("float32", [], emptyShape)]));
       const written = [];
-      let ids = tokenizer.encode(prompt, { add_special_tokens: false }).ids;
+      let ids = encodePrompt(question);
       let cached = 0;
       if (ids.length > model.context_length) throw new Error("the question is longer than the model's context");
       while (written.length < MAX_NEW_TOKENS && cached + ids.length <= model.context_length) {

@@ -1,12 +1,13 @@
-"""What `Model` needs of a runtime, and our own runtime."""
+"""Run a decoder on our own kernels."""
 
 import ctypes
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from runtime_cpu.backends.engine import Engine
 from runtime_cpu.errors import require
 from runtime_cpu.io.gguf_schema import decoder_metadata, decoder_tensors
 from runtime_cpu.ir.decoder import Decoder
@@ -15,20 +16,6 @@ from runtime_cpu.native.library import kernels
 from runtime_cpu.native.threads import ThreadPool, address, pages
 
 _Allocator = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
-
-
-class Engine(Protocol):
-    name: str
-    threads: int
-    vocab: int
-    context: int
-    kv_bytes_per_token: int
-
-    def feed(self, ids: Sequence[int], position: int, keep: int) -> NDArray[np.float32]:
-        """Cache `ids` from `position` on, forgetting what was there, and return the logits of the last `keep`.
-
-        The caller has checked that the ids are in range and fit the context.
-        """
 
 
 def _as_stored(value: Any) -> NDArray:
@@ -41,17 +28,22 @@ def _check(status: int) -> None:
     require(status == Status.OK, f"the kernels refuse this model or request with status {status}")
 
 
-class KernelEngine:
+class KernelEngine(Engine):
     """Runs a validated decoder on the vector kernels."""
 
     def __init__(self, decoder: Decoder, threads: int, context: int, isa: str | None = None) -> None:
         self._kernels = kernels(isa)
         self.name = f"runtime_cpu ({self._kernels.isa})"
-        self.threads, self.vocab, self.context = threads, decoder.config.vocab, context
+        self.threads = threads
+        self.vocab = decoder.config.vocab
+        self.context = context
+
+        # The kernels find weights and settings by name in a sorted directory, as they do in the C library.
         arrays = {key: _as_stored(value) for key, value in decoder_metadata(decoder).items()}
         arrays |= decoder_tensors(decoder)
         entries = sorted((key_of(name.encode()), address(array), array.nbytes, 0) for name, array in arrays.items())
-        directory, engine = np.array(entries, ENTRY), np.zeros(1, ENGINE)
+        directory = np.array(entries, ENTRY)
+        engine = np.zeros(1, ENGINE)
         memory = [directory, engine, *arrays.values()]
 
         @_Allocator
@@ -62,18 +54,22 @@ class KernelEngine:
                 return 0
             return address(memory[-1])
 
-        self._fields, self._address = engine[0], address(engine)
-        given = {"directory": address(directory), "entries": len(directory), "threads": threads, "context": context}
-        for name, value in {**given, "allocate": ctypes.cast(allocate, ctypes.c_void_p).value}.items():
-            self._fields[name] = value
+        self._address = address(engine)
+        self._fields = engine[0]
+        self._fields["directory"] = address(directory)
+        self._fields["entries"] = len(directory)
+        self._fields["threads"] = threads
+        self._fields["context"] = context
+        self._fields["allocate"] = ctypes.cast(allocate, ctypes.c_void_p).value
         _check(self._kernels.load(self._address))
         self.kv_bytes_per_token = int(self._fields["kv_bytes_per_token"])
-        self._team = ThreadPool(self._kernels, int(self._fields["team"]), threads, memory)
+        self._pool = ThreadPool(self._kernels, int(self._fields["team"]), threads, memory)
 
     def feed(self, ids: Sequence[int], position: int, keep: int) -> NDArray[np.float32]:
-        tokens, logits = (ctypes.c_int32 * len(ids))(*ids), np.empty((keep, self.vocab), np.float32)
+        tokens = (ctypes.c_int32 * len(ids))(*ids)
+        logits = np.empty((keep, self.vocab), np.float32)
         _check(self._kernels.begin(self._address, ctypes.addressof(tokens), len(ids), position, keep, address(logits)))
         while self._fields["pending"]:
-            self._team.wake()
+            self._pool.wake()
             self._kernels.advance(self._address)
         return logits

@@ -27,13 +27,19 @@ def usable_cores() -> int:
 
 def fast_cores() -> int:
     """Physical cores, without those under 60% of the fastest one's capacity."""
+    folders = [_SYSTEM / f"devices/system/cpu/cpu{cpu}" for cpu in _allowed()]
     try:
-        folders = [_SYSTEM / f"devices/system/cpu/cpu{cpu}" for cpu in _allowed()]
-        cores = {(folder / "topology/thread_siblings_list").read_text(): folder for folder in folders}.values()
+        cores = {(folder / "topology/thread_siblings_list").read_text(): folder for folder in folders}
     except OSError:
         return psutil.cpu_count(logical=False) or 1
-    capacities = [int(file.read_text()) if (file := core / "cpu_capacity").exists() else 1 for core in cores]
+    capacities = [_capacity(folder) for folder in cores.values()]
     return sum(capacity >= 0.6 * max(capacities) for capacity in capacities)
+
+
+def _capacity(core: Path) -> int:
+    """Its speed relative to the others. Linux states it only where cores differ."""
+    file = core / "cpu_capacity"
+    return int(file.read_text()) if file.exists() else 1
 
 
 def thread_count(requested: int | None) -> int:

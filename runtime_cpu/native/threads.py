@@ -3,10 +3,12 @@
 import mmap
 import threading
 import weakref
+from functools import partial
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from runtime_cpu.native.forks import after_fork
 from runtime_cpu.native.library import Kernels
 
 
@@ -19,39 +21,47 @@ def address(array: NDArray | None) -> int:
     return 0 if array is None else array.ctypes.data
 
 
-def _help(kernels: Kernels, team: int, thread: int, bell: threading.Event, closed: threading.Event) -> None:
-    while bell.wait():
-        bell.clear()
-        if closed.is_set():
-            return
-        kernels.assist(team, thread)
+class _Worker(threading.Thread):
+    """Takes tasks from the scheduler for as long as steps follow each other closely, then sleeps until woken."""
+
+    def __init__(self, kernels: Kernels, scheduler: int, index: int) -> None:
+        super().__init__(daemon=True)
+        self._assist = partial(kernels.assist, scheduler, index)
+        self.wakeup = threading.Event()
+        self.is_closed = False
+
+    def run(self) -> None:
+        while self.wakeup.wait():
+            self.wakeup.clear()
+            if self.is_closed:
+                return
+            self._assist()
 
 
-def _dismiss(
-    helpers: list[threading.Thread], bells: list[threading.Event], closed: threading.Event, _kept: object
-) -> None:
-    closed.set()
-    for helper, bell in zip(helpers, bells, strict=True):
-        bell.set()
-        if helper is not threading.current_thread():
-            helper.join()
+def _close(workers: list[_Worker], _memory: object) -> None:
+    for worker in workers:
+        worker.is_closed = True
+        worker.wakeup.set()
+        if worker is not threading.current_thread():  # the garbage collector can run on any thread
+            worker.join()
 
 
 class ThreadPool:
-    """Helpers for the calling thread, which spin between steps for a moment and then sleep."""
+    """Workers that share a step with the calling thread, which is thread 0. They start when first needed."""
 
-    def __init__(self, kernels: Kernels, team: int, threads: int, memory: object) -> None:
-        """`memory` owns what they read, and lives until they have ended."""
-        self._bells, closed = [threading.Event() for _ in range(1, threads)], threading.Event()
-        helpers = [
-            threading.Thread(target=_help, args=(kernels, team, thread, bell, closed), daemon=True)
-            for thread, bell in enumerate(self._bells, 1)
-        ]
-        for helper in helpers:
-            helper.start()
-        weakref.finalize(self, _dismiss, helpers, self._bells, closed, memory)
+    def __init__(self, kernels: Kernels, scheduler: int, threads: int, memory: object) -> None:
+        """`scheduler` is the address of their shared state. `memory` owns what they read, and outlives them."""
+        self._new_worker = partial(_Worker, kernels, scheduler)
+        self._threads = threads
+        self._workers: list[_Worker] = []
+        weakref.finalize(self, _close, self._workers, memory)
+        after_fork(self, lambda pool: pool._workers.clear())
 
     def wake(self) -> None:
-        for bell in self._bells:
-            if not bell.is_set():
-                bell.set()
+        while len(self._workers) + 1 < self._threads:
+            worker = self._new_worker(len(self._workers) + 1)
+            worker.start()
+            self._workers.append(worker)
+        for worker in self._workers:
+            if not worker.wakeup.is_set():
+                worker.wakeup.set()

@@ -122,13 +122,6 @@ def test_sampling_follows_temperature_and_top_p():
     assert np.allclose(shares, np.array([0, 0.5, 0.15, 0.3]) / 0.95, atol=0.02)
 
 
-def test_the_repeat_penalty_applies_only_when_sampling():
-    logits = np.float32([9, 8, 7, 0])
-    cold, greedy = Sampler(0.01, 0, 1, 3, 0), Sampler(0, 0, 1, 3, 0)
-    assert [cold(logits) for _ in range(5)] == [0, 1, 2, 0, 0]
-    assert [greedy(logits) for _ in range(3)] == [0, 0, 0]
-
-
 def test_bench_verifies_on_likely_text_and_catches_a_wrong_cache(monkeypatch):
     model = open_bundle(tiny.random_bundle(), 1, 32)
     ids, logits = likely_text(model.engine, 16)

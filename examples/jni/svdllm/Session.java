@@ -23,6 +23,7 @@ public final class Session implements AutoCloseable {
         feed(live(), java.util.Objects.requireNonNull(ids));
     }
 
+    /** A temperature of 0 takes the likeliest token. A topK of 0, a topP of 1 and a repeatPenalty of 1 are off. */
     public synchronized int sample(float temperature, int topK, float topP, float repeatPenalty) {
         return sample(live(), temperature, topK, topP, repeatPenalty);
     }

@@ -17,13 +17,16 @@ struct svdllm_context {
     Engine engine;
     Sampler sampler;
     Pages *pages;
-    int32_t position, has_logits;
+    int32_t position;
+    int has_logits;
     uint64_t random;
-    pthread_t *helpers;
+    pthread_t *workers;
     pthread_mutex_t lock;
-    pthread_cond_t bell;
-    atomic_int numbered, asleep;
-    int started, closed;
+    pthread_cond_t wakeup;
+    atomic_int last_index; /* workers number themselves from 1; the caller is thread 0 */
+    atomic_int asleep;
+    int started;
+    int closed;
 };
 
 static int64_t allocate(int64_t owner, int64_t size) {
@@ -40,14 +43,15 @@ static int64_t allocate(int64_t owner, int64_t size) {
     return ADDRESS(start);
 }
 
-/* A helper that misses a bell only misses a step, since the caller can finish one alone. */
-static void *help(void *argument) {
+/* A worker that misses a wakeup only misses a step, since the caller can finish one alone. */
+static void *work(void *argument) {
     svdllm_context *context = argument;
-    for (int thread = ++context->numbered;;) {
+    int thread = ++context->last_index;
+    for (;;) {
         context->kernels->assist(context->engine.team, thread);
         pthread_mutex_lock(&context->lock);
         context->asleep++;
-        if (!context->closed) pthread_cond_wait(&context->bell, &context->lock);
+        if (!context->closed) pthread_cond_wait(&context->wakeup, &context->lock);
         context->asleep--;
         int closed = context->closed;
         pthread_mutex_unlock(&context->lock);
@@ -55,10 +59,10 @@ static void *help(void *argument) {
     }
 }
 
-static void ring(svdllm_context *context, int closed) {
+static void wake_workers(svdllm_context *context, int closed) {
     pthread_mutex_lock(&context->lock);
     context->closed = closed;
-    pthread_cond_broadcast(&context->bell);
+    pthread_cond_broadcast(&context->wakeup);
     pthread_mutex_unlock(&context->lock);
 }
 
@@ -72,10 +76,10 @@ static svdllm_status start(svdllm_context *context) {
     }
     context->sampler.vocab = engine->vocab;
     context->sampler.memory = allocate(ADDRESS(context), SAMPLER_BYTES * (engine->vocab + RECENT));
-    context->helpers = calloc((size_t)engine->threads, sizeof(pthread_t));
-    if (!context->sampler.memory || !context->helpers) return SVDLLM_MEMORY;
+    context->workers = calloc((size_t)engine->threads, sizeof(pthread_t));
+    if (!context->sampler.memory || !context->workers) return SVDLLM_MEMORY;
     while (context->started + 1 < engine->threads) {
-        if (pthread_create(context->helpers + context->started, NULL, help, context)) break;
+        if (pthread_create(context->workers + context->started, NULL, work, context)) break;
         context->started++;
     }
     return SVDLLM_OK;
@@ -97,7 +101,7 @@ svdllm_status svdllm_context_new(svdllm_model *model, int32_t threads, int32_t l
                                .allocate = ADDRESS(allocate), .owner = ADDRESS(context),
                                .threads = svdllm_threads(threads, 0), .context = length};
     pthread_mutex_init(&context->lock, NULL);
-    pthread_cond_init(&context->bell, NULL);
+    pthread_cond_init(&context->wakeup, NULL);
     svdllm_status status = start(context);
     if (status) svdllm_context_free(context);
     else *out = context;
@@ -106,16 +110,18 @@ svdllm_status svdllm_context_new(svdllm_model *model, int32_t threads, int32_t l
 
 void svdllm_context_free(svdllm_context *context) {
     if (!context) return;
-    ring(context, 1);
-    while (context->started) pthread_join(context->helpers[--context->started], NULL);
-    for (Pages *pages; (pages = context->pages); free(pages)) {
-        munmap(pages->start, pages->size);
+    wake_workers(context, 1);
+    while (context->started) pthread_join(context->workers[--context->started], NULL);
+    while (context->pages) {
+        Pages *pages = context->pages;
         context->pages = pages->next;
+        munmap(pages->start, pages->size);
+        free(pages);
     }
     pthread_mutex_destroy(&context->lock);
-    pthread_cond_destroy(&context->bell);
+    pthread_cond_destroy(&context->wakeup);
     svdllm_close(context->model);
-    free(context->helpers);
+    free(context->workers);
     free(context);
 }
 
@@ -124,7 +130,7 @@ svdllm_status svdllm_feed(svdllm_context *context, const int32_t *ids, int32_t c
     int32_t status = context->kernels->begin(ADDRESS(&context->engine), ADDRESS(ids), count, context->position, 1, 0);
     if (status) return (svdllm_status)status;
     while (context->engine.pending) {
-        if (context->asleep) ring(context, 0);
+        if (context->asleep) wake_workers(context, 0);
         context->kernels->advance(ADDRESS(&context->engine));
     }
     context->position += count;
@@ -146,12 +152,17 @@ static double uniform(uint64_t *state) {
 
 svdllm_status svdllm_sample(svdllm_context *context, const svdllm_sampling *sampling, int32_t *token) {
     if (!svdllm_logits(context) || !token) return SVDLLM_ARGUMENT;
-    svdllm_sampling chosen = sampling ? *sampling : (svdllm_sampling){0.7f, 40, 0.95f, 1.5f};
+    svdllm_sampling chosen = sampling ? *sampling : (svdllm_sampling){0.7f, 40, 0.95f, 1.0f};
     Sampler *sampler = &context->sampler;
     sampler->temperature = chosen.temperature;
     sampler->top_k = chosen.top_k;
     sampler->top_p = chosen.top_p;
     sampler->repeat_penalty = chosen.repeat_penalty;
+    /* The penalty covers the last tokens fed, which go at the start of the sampler's memory. */
+    const int32_t *history = POINTER(context->engine.history);
+    sampler->drawn = context->position < RECENT ? context->position : RECENT;
+    memcpy(POINTER(sampler->memory), history + context->position - sampler->drawn,
+           (size_t)sampler->drawn * sizeof *history);
     sampler->uniform = uniform(&context->random);
     svdllm_status status = (svdllm_status)context->kernels->sample(ADDRESS(sampler), context->engine.logits);
     if (!status) *token = (int32_t)sampler->token;
@@ -166,13 +177,9 @@ int32_t svdllm_position(const svdllm_context *context) { return context ? contex
 
 svdllm_status svdllm_rewind(svdllm_context *context, int32_t position) {
     if (!context || position < 0 || position > context->position) return SVDLLM_ARGUMENT;
-    context->has_logits &= position == context->position;
+    if (position != context->position) context->has_logits = 0;
     context->position = position;
     return SVDLLM_OK;
 }
 
-void svdllm_reset(svdllm_context *context) {
-    if (svdllm_rewind(context, 0) || !context->sampler.drawn) return;
-    memset(POINTER(context->sampler.memory), 0, (size_t)(SAMPLER_BYTES * (context->sampler.vocab + RECENT)));
-    context->sampler.drawn = 0;
-}
+void svdllm_reset(svdllm_context *context) { svdllm_rewind(context, 0); }
