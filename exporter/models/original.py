@@ -5,141 +5,183 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from exporter.job.devices import halves
 from exporter.models.architecture import Architecture
+from exporter.models.padding import Axis
 from exporter.models.weights import Weights
 from quant.formats.matrix import Matrix
 from runtime_cpu.errors import InputError, require
-from runtime_cpu.ir.decoder import INPUT_OF, Block, Decoder, InputTransform, Linear
+from runtime_cpu.ir.decoder import Block, Decoder, InputTransform, Linear
 
 _ROWS_AT_ONCE = 1024
+"""Large matrices become float32 in pieces, to bound the memory."""
 
 
-class _Axis:
-    """Where each of the checkpoint's channels goes along one of our padded axes."""
+def read_original(architecture: Architecture, weights: Weights) -> Decoder:
+    _check_tensor_names(architecture, weights)
+    family = architecture.family
+    config = architecture.config
+    width = architecture.exact.hidden
+    reader = _Reader(architecture, weights)
+    tokens = Axis(config.vocab, config.embedding_rows)
 
-    def __init__(self, size: int, padded: int, heads: int = 1, pairs: int = 0, averaged: bool = False) -> None:
-        places = np.arange(size)
-        if pairs:  # transformers turns channel i with i + pairs; we keep the two side by side
-            places[: 2 * pairs] = places[: 2 * pairs] % pairs * 2 + places[: 2 * pairs] // pairs
-        self.places = torch.from_numpy((places + padded * np.arange(heads)[:, None]).ravel())
-        self.padded, self.unchanged, self.averaged = heads * padded, size == padded and not pairs, averaged
+    embedding = reader.tensor(f"{family.embedding}.weight", config.vocab, width)
+    head = reader.tensor(f"{family.head}.weight", config.vocab, width)
+    tied = architecture.tied and embedding.equal(head)
+    embedding_gain = np.full(config.hidden, width**0.5 if family.scaled_embedding else 1, np.float16)
 
-    def spread(self, tensor: Tensor, dim: int) -> Tensor:
-        """The padding is zero, or the mean where a LayerNorm will take that away."""
-        if self.unchanged:
-            return tensor
-        result = tensor.new_zeros([self.padded if axis == dim else size for axis, size in enumerate(tensor.shape)])
-        if self.averaged:
-            tensor = tensor.float()
-            result = result + tensor.mean(dim, keepdim=True)
-        return result.index_copy_(dim, self.places, tensor)
+    head_bias = None
+    if family.layer_norm:
+        head_bias = halves(tokens.pad(reader.folded_bias(family.final_norm, head), 0))
+    positions = None
+    if family.positions:
+        stored = reader.tensor(f"{family.positions}.weight", config.max_positions + family.position_offset, width)
+        rows = Axis(config.max_positions, config.position_rows)
+        positions = _matrix(stored[family.position_offset :], rows, reader.residual)
+
+    return Decoder(
+        config=config,
+        embedding=(_matrix(embedding, tokens, reader.residual),),
+        embedding_transform=InputTransform(embedding_gain),
+        blocks=_Blocks(architecture, reader),
+        head_transform=InputTransform(reader.norm(family.final_norm, reader.hidden)),
+        head=None if tied else (_matrix(head, tokens, reader.hidden),),
+        head_bias=head_bias,
+        positions=positions,
+    )
 
 
-def _matrix(weight: Tensor, rows: _Axis, columns: _Axis) -> Matrix:
-    pieces = rows.spread(weight, 0).split(_ROWS_AT_ONCE)
-    return Matrix.stack([Matrix.from_floats(columns.spread(piece.float(), 1).numpy()) for piece in pieces])
+def _check_tensor_names(architecture: Architecture, weights: Weights) -> None:
+    family = architecture.family
+    linears = family.block_modules(architecture.blocks, family.linears)
+    norms = [family.final_norm, *family.block_modules(architecture.blocks, family.input_norms | family.output_norms)]
+    modules = [family.embedding, family.head, family.positions, *linears, *norms]
+    required = {f"{module}.weight" for module in modules if module}
+    if family.layer_norm:
+        required |= {f"{module}.bias" for module in norms}
+    optional = {f"{module}.bias" for module in linears}
+    if unknown := weights.names - required - optional:
+        raise InputError(f"the checkpoint's tensor {min(unknown)} belongs to no feature that we implement")
+    if missing := required - set(weights.names):
+        raise InputError(f"the checkpoint has no tensor {min(missing)}")
 
 
-class _Reader(Sequence[Block]):
+def _matrix(weight: Tensor, rows: Axis, columns: Axis) -> Matrix:
+    pieces = rows.pad(weight, 0).split(_ROWS_AT_ONCE)
+    return Matrix.stack([Matrix.from_floats(columns.pad(piece.float(), 1).numpy()) for piece in pieces])
+
+
+class _Reader:
+    """Reads tensors of known shapes."""
+
     def __init__(self, architecture: Architecture, weights: Weights) -> None:
-        self._weights, self._family, self._length = weights, architecture.family, architecture.blocks
-        exact, self._config = architecture.exact, (config := architecture.config)
-        self.hidden = hidden = _Axis(exact.hidden, config.hidden)
-        self.residual = _Axis(exact.hidden, config.hidden, averaged=config.centred)
-        inner, head = _Axis(exact.intermediate, config.intermediate), (exact.head_dim, config.head_dim)
-        self._head = _Axis(*head, pairs=(pairs := len(exact.frequencies)))
-        self._axes = {
-            "q": (_Axis(*head, config.heads, pairs), hidden),
-            "k": (_Axis(*head, config.kv_heads, pairs), hidden),
-            "v": (_Axis(*head, config.kv_heads), hidden),
-            "o": (self.residual, _Axis(*head, config.heads)),
-            "gate": (inner, hidden),
-            "up": (inner, hidden),
-            "down": (self.residual, inner),
-        }
+        self.names = weights.names
+        self._weights = weights
+        self._norm_offset = architecture.family.norm_offset
+        config = architecture.config
+        self.hidden = Axis(architecture.exact.hidden, config.hidden)
+        """Of what comes out of a norm."""
+        self.residual = Axis(architecture.exact.hidden, config.hidden, pad_with_mean=config.layer_norm)
+        """Of what is added to the residual."""
 
-    def read(self, name: str, *shape: int) -> Tensor:
+    def tensor(self, name: str, *shape: int) -> Tensor:
         tensor = self._weights.read(name)
         require(tensor.shape == shape, f"{name} is {list(tensor.shape)}, but config.json implies {list(shape)}")
         return tensor
 
-    def norm(self, name: str, axis: _Axis) -> np.ndarray:
-        weight = self.read(f"{name}.weight", len(axis.places)).float() + self._family.norm_offset
-        return halves(axis.spread(weight, 0) * (len(axis.places) / axis.padded) ** 0.5)
+    def norm(self, module: str, axis: Axis) -> NDArray[np.float16]:
+        """Padding shrinks the root mean square by √(size / padded size), so the weight shrinks with it."""
+        weight = self.tensor(f"{module}.weight", axis.size).float() + self._norm_offset
+        return halves(axis.pad(weight, 0) * (axis.size / axis.padded_size) ** 0.5)
 
-    def carried_bias(self, norm: str, weight: Tensor) -> Tensor:
-        """A LayerNorm's bias, as it comes out of the matrix after it."""
-        bias = self.read(f"{norm}.bias", weight.shape[1]).float()
+    def folded_bias(self, norm: str, weight: Tensor) -> Tensor:
+        """W b: a LayerNorm's bias b, as it comes out of the matrix W after it."""
+        bias = self.tensor(f"{norm}.bias", weight.shape[1]).float()
         return torch.cat([rows.float() @ bias for rows in weight.split(_ROWS_AT_ONCE)])
 
-    def _linear(self, prefix: str, name: str) -> Linear:
-        family, (rows, columns) = self._family, self._axes[name]
-        path = f"{prefix}.{family.linears[name]}"
-        fused = {
-            key: len(self._axes[key][0].places) for key, at in family.linears.items() if at == family.linears[name]
-        }
 
-        def own(kind: str, *rest: int) -> Tensor:
-            whole = self.read(f"{path}.{kind}", sum(fused.values()), *rest)
-            return whole.split(list(fused.values()))[list(fused).index(name)]
+class _Blocks(Sequence[Block]):
+    """Each block is read from the checkpoint whenever it is used."""
 
-        weight = own("weight", len(columns.places))
-        biases = [own("bias").float()] if f"{path}.bias" in self._weights.names else []
-        if family.layer_norm and INPUT_OF[name] in family.norms:
-            biases.append(self.carried_bias(f"{prefix}.{family.norms[INPUT_OF[name]]}", weight))
-        bias = halves(rows.spread(torch.stack(biases).sum(0), 0)) if biases else None
-        return Linear(((_matrix(weight, rows, columns),),), bias)
+    def __init__(self, architecture: Architecture, reader: _Reader) -> None:
+        self._architecture = architecture
+        self._reader = reader
 
     def __len__(self) -> int:
-        return self._length
+        return self._architecture.blocks
 
     def __getitem__(self, index: Any) -> Any:
-        family, config = self._family, self._config
-        prefix = family.block.format(range(len(self))[index])
-        norms = {
-            key: self.norm(f"{prefix}.{name}", self._head if key in ("q", "k") else self.hidden)
-            for key, name in family.norms.items()
+        return _BlockReader(self._architecture, self._reader, range(len(self))[index]).read()
+
+
+class _BlockReader:
+    def __init__(self, architecture: Architecture, reader: _Reader, index: int) -> None:
+        self._reader = reader
+        self._family = architecture.family
+        self._prefix = self._family.block.format(index)
+        self._config = config = architecture.config.blocks[index]
+        exact = architecture.exact.blocks[index]
+
+        def heads(count: int, rotated: bool = False) -> Axis:
+            rope_pairs = len(exact.mixer.rope.frequencies) if rotated else 0
+            return Axis(exact.mixer.head_dim, config.mixer.head_dim, count, rope_pairs)
+
+        intermediate = Axis(exact.feed_forward.width, config.feed_forward.width)
+        self._inputs = {
+            "attention": reader.hidden,
+            "attended": heads(config.mixer.heads),
+            "mlp": reader.hidden,
+            "gated": intermediate,
         }
-        inlets = {
-            inlet: InputTransform(norms.pop(inlet, np.ones(self._axes[names[0]][1].padded, np.float16)))
-            for inlet, names in config.readers.items()
+        """Of each group."""
+        self._outputs = {
+            "q": heads(config.mixer.heads, rotated=True),
+            "k": heads(config.mixer.kv_heads, rotated=True),
+            "v": heads(config.mixer.kv_heads),
+            "o": reader.residual,
+            "gate": intermediate,
+            "up": intermediate,
+            "down": reader.residual,
         }
-        linears = {name: self._linear(prefix, name) for name in family.linears}
-        return Block.from_names(config.blocks[index], inlets, linears, norms=norms)
+        """Of each layer."""
+        self._one_head = heads(1, rotated=True)
 
+    def read(self) -> Block:
+        transforms = {}
+        linears = {}
+        for group in self._config.groups:
+            inputs = self._inputs[group.name]
+            norm = f"{self._prefix}.{self._family.input_norms[group.name]}" if group.reads_residual else None
+            gain = self._reader.norm(norm, inputs) if norm else np.ones(inputs.padded_size, np.float16)
+            transforms[group.name] = InputTransform(gain)
+            for layer in group.layers:
+                linears[layer] = self._linear(layer, inputs, norm)
 
-def _refuse_unknown_tensors(architecture: Architecture, weights: Weights) -> None:
-    family = architecture.family
-    blocks = [family.block.format(index) for index in range(architecture.blocks)]
-    linears = [f"{block}.{name}" for block in blocks for name in family.linears.values()]
-    norms = [family.final_norm, *(f"{block}.{name}" for block in blocks for name in family.norms.values())]
-    needed = {f"{name}.weight" for name in (family.embedding, family.positions, *linears, *norms) if name}
-    known = {f"{family.head}.weight", *(f"{name}.bias" for name in linears + norms * family.layer_norm)}
-    if unknown := weights.names - needed - known:
-        raise InputError(f"the checkpoint's tensor {min(unknown)} belongs to no feature that we implement")
-    if missing := needed - weights.names:
-        raise InputError(f"the checkpoint has no tensor {min(missing)}")
+        norms = {}
+        for layer, module in self._family.output_norms.items():
+            axis = self._one_head if layer in self._config.mixer.output_norms else self._reader.hidden
+            norms[layer] = self._reader.norm(f"{self._prefix}.{module}", axis)
+        return Block.from_names(self._config, transforms, linears, norms=norms)
 
+    def _linear(self, layer: str, inputs: Axis, input_norm: str | None) -> Linear:
+        outputs = self._outputs[layer]
+        weight = self._own_rows(layer, "weight", inputs.size)
+        biases = []
+        if f"{self._prefix}.{self._family.linears[layer]}.bias" in self._reader.names:
+            biases.append(self._own_rows(layer, "bias").float())
+        if input_norm and self._family.layer_norm:
+            biases.append(self._reader.folded_bias(input_norm, weight))
+        bias = halves(outputs.pad(torch.stack(biases).sum(0), 0)) if biases else None
+        segment = (_matrix(weight, outputs, inputs),)
+        return Linear((segment,), bias)
 
-def read_original(architecture: Architecture, weights: Weights) -> Decoder:
-    _refuse_unknown_tensors(architecture, weights)
-    family, config, width = architecture.family, architecture.config, architecture.exact.hidden
-    reader, tokens = _Reader(architecture, weights), _Axis(config.vocab, config.embedding_rows)
-    rows = head_rows = reader.read(f"{family.embedding}.weight", config.vocab, width)
-    head = bias = positions = None
-    if not architecture.tied or f"{family.head}.weight" in weights.names:
-        head_rows = reader.read(f"{family.head}.weight", config.vocab, width)
-        if not (architecture.tied and rows.dtype == head_rows.dtype and rows.equal(head_rows)):
-            head = (_matrix(head_rows, tokens, reader.hidden),)
-    if family.layer_norm:
-        bias = halves(tokens.spread(reader.carried_bias(family.final_norm, head_rows), 0))
-    if family.positions:
-        table = reader.read(f"{family.positions}.weight", config.max_positions + family.position_offset, width)
-        places = _Axis(config.max_positions, config.position_rows)
-        positions = _matrix(table[family.position_offset :], places, reader.residual)
-    outlet = InputTransform(np.full(config.hidden, width**0.5 if family.scaled_embedding else 1, np.float16))
-    final = InputTransform(reader.norm(family.final_norm, reader.hidden))
-    return Decoder(config, (_matrix(rows, tokens, reader.residual),), outlet, reader, final, head, bias, positions)
+    def _own_rows(self, layer: str, kind: str, *columns: int) -> Tensor:
+        """The layer's part of a weight or bias, in which the checkpoint may stack several layers."""
+        module = self._family.linears[layer]
+        stacked = [other for other, its_module in self._family.linears.items() if its_module == module]
+        sizes = [self._outputs[other].size for other in stacked]
+        whole = self._reader.tensor(f"{self._prefix}.{module}.{kind}", sum(sizes), *columns)
+        return whole.split(sizes)[stacked.index(layer)]

@@ -7,9 +7,13 @@ from typing import Any
 
 from exporter.allocate.planning import Shape
 from exporter.job.options import Location
-from exporter.models.checkpoint import Checkpoint, Repository
+from exporter.models.adapter import ADAPTER_CONFIG
+from exporter.models.checkpoint import Checkpoint, open_checkpoint
 from exporter.models.layout import Layout, layout_of
 from exporter.models.original import read_original
+from exporter.models.repository import MODEL_FILES, Repository
+from exporter.models.tokenizer import read_vocabulary
+from runtime_cpu.errors import require
 from runtime_cpu.io.bundle import Origin
 from runtime_cpu.io.hf_folder import is_hf_folder, read_hf_folder
 from runtime_cpu.ir.config import Config
@@ -24,8 +28,11 @@ class Source:
     shape: Shape
     config: Config
     tied: bool
+    """As the settings declare it. Once the tensors are read, a head that differs from the embedding overrules it."""
     factored: Layout | None
+    """The ranks and cache of a model that has been factored already."""
     parameters: int
+    """Of the original, before any factoring."""
     read: Callable[[], Decoder]
     files: Callable[[], list[Path]]
     """Those that hold the weights."""
@@ -38,42 +45,50 @@ class Source:
     """Every folder that it is read from, which no output may replace or change."""
 
 
-def _factored(repository: Repository) -> Source:
-    files, bundle = repository.weight_files("model", "pytorch_model"), read_hf_folder(repository.folder, outline=True)
-    outline, settings = bundle.decoder, {key: bundle.settings.get(key) for key in ("ratio", "kv_ratio", "method")}
-    shape = Shape(outline.config, len(outline.blocks), outline.head is None, layout_of(outline))
+def open_source(model: Location, revision: str | None = None, base: Location | None = None) -> Source:
+    """`base` replaces the model that an adapter names."""
+    repository = Repository(model, revision)
+    is_adapter = repository.has(ADAPTER_CONFIG)
+    require(base is None or is_adapter, f"--base is for an adapter, and {model} has no {ADAPTER_CONFIG}")
+    if is_hf_folder(repository.folder):
+        require(not is_adapter, f"{model} is factored already, and an adapter cannot be merged into factors")
+        return _from_hf_folder(repository)
+    return _from_checkpoint(open_checkpoint(repository, base))
+
+
+def _from_checkpoint(checkpoint: Checkpoint) -> Source:
+    architecture = checkpoint.architecture
     return Source(
-        bundle.name,
-        bundle.vocabulary,
-        shape,
-        shape.config,
-        shape.tied,
-        shape.factored,
-        bundle.original_parameters,
-        lambda: read_hf_folder(repository.folder).decoder,
-        lambda: files,
-        "",
-        None,
-        settings,
+        name=checkpoint.name,
+        vocabulary=read_vocabulary(checkpoint.folders, architecture.hf_config),
+        shape=Shape(architecture.config, architecture.blocks, architecture.tied),
+        config=architecture.config,
+        tied=architecture.tied,
+        factored=None,
+        parameters=architecture.parameters,
+        read=lambda: read_original(architecture, checkpoint.weights()),
+        files=checkpoint.files,
+        identity=repr(checkpoint.adapter.settings) if checkpoint.adapter else "",
+        origin=architecture.origin,
+        folders=checkpoint.folders,
     )
 
 
-def open_source(model: Location, revision: str | None = None, base: Location | None = None) -> Source:
-    repository = Repository(model, revision)
-    if is_hf_folder(repository.folder):
-        return _factored(repository)
-    checkpoint = Checkpoint(repository)
-    architecture = checkpoint.architecture
+def _from_hf_folder(repository: Repository) -> Source:
+    files = repository.weight_files(MODEL_FILES)
+    bundle = read_hf_folder(repository.folder, outline=True)
+    outline = bundle.decoder
     return Source(
-        checkpoint.name,
-        checkpoint.vocabulary(),
-        Shape(architecture.config, architecture.blocks, architecture.tied),
-        architecture.config,
-        architecture.tied,
-        None,
-        architecture.parameters,
-        lambda: read_original(architecture, checkpoint.weights),
-        lambda: checkpoint.weights.files,
-        repr(checkpoint.adapter_settings),
-        architecture.origin,
+        name=bundle.name,
+        vocabulary=bundle.vocabulary,
+        shape=Shape(outline.config, len(outline.blocks), outline.head is None, layout_of(outline)),
+        config=outline.config,
+        tied=outline.head is None,
+        factored=layout_of(outline),
+        parameters=bundle.original_parameters,
+        read=lambda: read_hf_folder(repository.folder).decoder,
+        files=lambda: files,
+        identity="",
+        settings={key: bundle.settings.get(key) for key in ("ratio", "kv_ratio", "method")},
+        folders=(repository.folder,),
     )
