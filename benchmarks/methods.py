@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
+from exporter.compression import Compression
 from filelock import FileLock
 
 import runtime_cpu
-from exporter.compression import Compression
 from exporter.data.calibration import read_corpus
 from exporter.evaluate.quality import perplexity, text_windows
 from exporter.job import memory

@@ -17,7 +17,7 @@ from exporter.nn.embedding import EmbeddingNet, final_features
 from quant.formats import FORMATS
 from runtime_cpu.io.bundle import Bundle
 from runtime_cpu.ir.config import CacheShape
-from runtime_cpu.ir.decoder import INPUT_OF, InputTransform
+from runtime_cpu.ir.decoder import InputTransform
 from runtime_cpu.ir.flat_config import FlatConfig
 from runtime_cpu.text.vocabulary import Vocabulary
 
@@ -96,7 +96,12 @@ def random_bundle(name="e8p", rank=64, cache=CacheShape(2, 16), tied=True, bands
     """Random codes, with random gains, biases and cache projection."""
     number_format, rng = FORMATS[name], np.random.default_rng(1)
     table = bands or (Band(CONFIG.embedding_rows, number_format),)
-    layout = Layout((dict.fromkeys(INPUT_OF, Form(number_format, rank)),) * 2, cache, table, None if tied else table)
+    layout = Layout(
+        (dict.fromkeys(CONFIG.blocks[0].shapes(), Form(number_format, rank)),) * 2,
+        cache,
+        table,
+        None if tied else table,
+    )
     decoder = placeholder_decoder(CONFIG, layout, random_matrices(0))
 
     def vary(inlet):

@@ -1,18 +1,23 @@
 """Decoders with made-up weights, to size a file or time a shape."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from exporter.models.layout import POSITIONS_FORMAT, Band, Form, Layout, needs_rotation
+from exporter.allocate.by_ratio import plan_by_ratio
+from exporter.allocate.menus import proportional_losses
+from exporter.allocate.shape import ModelShape
+from exporter.job.options import Options
+from exporter.models.layout import POSITIONS_FORMAT, Band, Form, Layout, any_quantized, layout_of
 from quant.formats import FLOAT16, TILE_ROWS, bfloat16
 from quant.formats.matrix import AnyFormat, Matrix
-from runtime_cpu.ir.config import Config
-from runtime_cpu.ir.decoder import Block, Decoder, InputTransform, Linear, LowRankCache
+from runtime_cpu.ir.config import AttentionConfig, BlockConfig, Config
+from runtime_cpu.ir.decoder import Block, Decoder, Embedding, InputTransform, Linear, LowRankCache
 from runtime_cpu.native.threads import pages
 
-MatrixMaker = Callable[[AnyFormat, int, int], Matrix]
+type MatrixMaker = Callable[[AnyFormat, int, int], Matrix]
 
 
 def empty_matrix(number_format: AnyFormat, rows: int, columns: int) -> Matrix:
@@ -39,53 +44,71 @@ def random_matrices(seed: int) -> MatrixMaker:
     return make
 
 
-def placeholder_decoder(config: Config, layout: Layout, make: MatrixMaker, biased: bool = True) -> Decoder:
-    shapes, cache = config.shapes(layout.cache), layout.cache
+def placeholder_decoder(
+    config: Config, layout: Layout, make: MatrixMaker, biased_layers: Sequence[Container[str]] | None = None
+) -> Decoder:
+    """`biased_layers` are by block. None means all layers, and an empty list none."""
 
-    def inlet(width: int, formats: list[AnyFormat]) -> InputTransform:
-        return InputTransform(np.ones(width, np.float16), rotated=needs_rotation(formats))
-
-    def block(own, forms: dict[str, Form]) -> Block:
-        linears = {
-            name: Linear(
-                tuple(
-                    tuple(make(part.format, *shape) for shape in part.shapes(*shapes[name])) for part in form.segments()
-                ),
-                np.zeros(shapes[name][0], np.float16) if biased else None,
-            )
-            for name, form in forms.items()
-        }
-        inlets = {
-            key: inlet(shapes[names[0]][1], [forms[name].format for name in names])
-            for key, names in config.readers.items()
-        }
-        norms = {name: np.ones(width, np.float16) for name, width in config.output_norms.items()}
-        if cache == config.full_cache:
-            return Block.from_names(own, inlets, linears, None, norms)
-        pairs = np.arange(cache.width // 2, dtype=np.int32) % (config.head_dim // 2)
-        mix = np.full((config.kv_heads, cache.width), 0.5, np.float32)
-        expansion = make(layout.expansion, *config.expansion_shape(cache))
-        return Block.from_names(
-            own,
-            inlets,
-            linears,
-            LowRankCache(cache.heads, pairs, mix, expansion, mix if config.head_norms else None),
-            norms,
-        )
-
-    def table(bands: tuple[Band, ...]) -> tuple[Matrix, ...]:
+    def rows(bands: tuple[Band, ...]) -> Embedding:
         return tuple(make(band.format, band.rows, config.hidden) for band in bands)
 
-    outlet, final = (
-        inlet(config.hidden, [band.format for band in bands])
-        for bands in (layout.embedding, layout.head or layout.embedding)
-    )
-    head = table(layout.head) if layout.head else None
-    embedding, blocks = (
-        table(layout.embedding),
-        [block(own, forms) for own, forms in zip(config.blocks, layout.blocks, strict=True)],
-    )
-    bias, positions = np.zeros(config.embedding_rows, np.float16) if config.centred else None, None
+    head = rows(layout.head) if layout.head else None
+    embedding = rows(layout.embedding)
+    blocks = []
+    for index, (block, forms) in enumerate(zip(config.blocks, layout.blocks, strict=True)):
+        biased = forms if biased_layers is None else biased_layers[index] if biased_layers else ()
+        blocks.append(_block(block, forms, layout, make, biased))
+    embedding_transform = _transform(config.hidden, (band.format for band in layout.embedding))
+    head_transform = _transform(config.hidden, (band.format for band in layout.head or layout.embedding))
+    head_bias = np.zeros(config.embedding_rows, np.float16) if config.layer_norm else None
+    positions = None
     if config.learned_positions:
-        positions = make(POSITIONS_FORMAT if outlet.rotated else FLOAT16, config.position_rows, config.hidden)
-    return Decoder(config, embedding, outlet, blocks, final, head, bias, positions)
+        number_format = POSITIONS_FORMAT if embedding_transform.rotated else FLOAT16
+        positions = make(number_format, config.position_rows, config.hidden)
+    return Decoder(config, embedding, embedding_transform, blocks, head_transform, head, head_bias, positions)
+
+
+def _transform(width: int, formats: Iterable[AnyFormat]) -> InputTransform:
+    return InputTransform(np.ones(width, np.float16), rotated=any_quantized(formats))
+
+
+def _block(config: BlockConfig, forms: dict[str, Form], layout: Layout, make: MatrixMaker, biased: Container) -> Block:
+    shapes = config.shapes(layout.cache)
+    linears = {name: _linear(form, *shapes[name], make, name in biased) for name, form in forms.items()}
+    transforms = {
+        group.name: _transform(shapes[group.layers[0]][1], (forms[name].format for name in group.layers))
+        for group in config.groups
+    }
+    norms = {name: np.ones(width, np.float16) for name, width in config.output_norms.items()}
+    return Block.from_names(config, transforms, linears, _low_rank_cache(config.mixer, layout, make), norms)
+
+
+def _linear(form: Form, rows: int, columns: int, make: MatrixMaker, biased: bool) -> Linear:
+    segments = [tuple(make(part.format, *shape) for shape in part.shapes(rows, columns)) for part in form.segments()]
+    return Linear(tuple(segments), np.zeros(rows, np.float16) if biased else None)
+
+
+def _low_rank_cache(attention: AttentionConfig, layout: Layout, make: MatrixMaker) -> LowRankCache | None:
+    cache = layout.cache
+    if cache == attention.full_cache:
+        return None
+    pairs = np.arange(cache.width // 2, dtype=np.int32) % (attention.head_dim // 2)
+    mix = np.full((attention.kv_heads, cache.width), 0.5, np.float32)
+    expansion = make(layout.expansion, *attention.expansion_shape(cache))
+    return LowRankCache(cache.heads, pairs, mix, expansion, mix if attention.qk_norm else None)
+
+
+def random_decoder(config: Config, tied: bool, options: Options) -> Decoder:
+    """What an export with these options would hold, if every layer mattered equally."""
+    layout = plan_by_ratio(ModelShape(config, tied), options.budget(), proportional_losses(config))
+    return placeholder_decoder(config, layout, random_matrices(0))
+
+
+def unfactored_decoder(decoder: Decoder) -> Decoder | None:
+    """The same formats with whole matrices and a full cache, on random weights. None if nothing is factored."""
+    layout = layout_of(decoder)
+    if not layout.factored:
+        return None
+    blocks = tuple({name: Form(form.format) for name, form in forms.items()} for forms in layout.blocks)
+    whole = replace(layout, blocks=blocks, cache=decoder.config.attention.full_cache)
+    return placeholder_decoder(decoder.config, whole, random_matrices(0))

@@ -67,8 +67,8 @@ def _reference_logits(reference: str, model: Model, windows: list[list[int]]) ->
     from exporter.models.source import open_source
 
     source = open_source(reference)
-    check(source.shape.config.vocab, source.vocabulary)
-    require(len(windows[0]) <= source.shape.config.max_positions, f"--context is longer than {reference} allows")
+    check(source.config.vocab, source.vocabulary)
+    require(len(windows[0]) <= source.config.max_positions, f"--context is longer than {reference} allows")
     return Predictions(source.read(), torch.tensor(windows), "Running the reference")
 
 

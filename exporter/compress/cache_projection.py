@@ -1,20 +1,23 @@
 """Choose the low-rank cache of one block: what groups of KV heads keep of their keys and values."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from exporter.job.cluster import Tensors
 from exporter.job.devices import array, precise
-from exporter.nn.attention import as_real, by_pair
-from exporter.nn.layers import rotate
+from exporter.nn.attention import as_real, blend_matrix
+from exporter.nn.linear import rotate
 from exporter.stats.svd import whitened_svd
 from quant.formats import Format
 from quant.solvers.ldlq import damp, quantize
-from runtime_cpu.ir.config import CacheShape, Config
+from runtime_cpu.ir.config import AttentionConfig, CacheShape
 from runtime_cpu.ir.decoder import LowRankCache
+
+_KEY_DAMPING = 1e-4
 
 
 @dataclass(frozen=True)
@@ -25,56 +28,85 @@ class Projection:
     up: Tensor
 
 
+@dataclass(frozen=True)
+class _KeyBlends:
+    """Each cached channel's RoPE pair, and its complex weights [groups, channels, heads] into and out of the cache."""
+
+    pairs: Tensor
+    down: Tensor
+    up: Tensor
+
+
 def project_cache(
-    config: Config, cache: CacheShape, moments: dict[str, Tensor], weightings: dict[str, Tensor], expansion: Format
+    attention: AttentionConfig, cache: CacheShape, moments: Tensors, hessians: Tensors, expansion_format: Format
 ) -> tuple[LowRankCache, dict[str, Projection]]:
-    """`moments` are E y yᵀ of the layers k and v, and `weightings` the covariances of the loss's gradient there."""
-    pairs, mix, blend, keys = _keys(
-        config, cache, *(damp(precise(given["k"]), 1e-4) for given in (moments, weightings))
+    """`moments` are E y yᵀ of the layers k and v, and `hessians` the covariances of the loss's gradient there."""
+    keys = _blend_keys(attention, cache, moments["k"], hessians["k"])
+    values = _project_values(cache, moments["v"], hessians["v"])
+
+    columns = attention.expansion_shape(cache)[1]
+    padded = functional.pad(torch.cat([group.up for group in values]), (0, columns - cache.width))
+    low_rank_cache = LowRankCache(
+        heads=cache.heads,
+        pairs=array(keys.pairs.int()),
+        mix=_by_kv_head(keys.up.conj(), attention),  # ⟨q, u z⟩ = ⟨ū q, z⟩
+        expansion=quantize(padded, expansion_format, damp(torch.eye(columns))),
+        blend=_by_kv_head(keys.down, attention) if attention.qk_norm else None,
     )
-    groups = zip(
-        *(_diagonal_blocks(damp(precise(given["v"])), cache.heads) for given in (moments, weightings)), strict=True
+
+    projections = {}
+    if not attention.qk_norm:  # nothing comes between layer k and the blend, so the blend is folded into it
+        down = blend_matrix(keys.down, keys.pairs, attention.head_dim)
+        up = blend_matrix(keys.up, keys.pairs, attention.head_dim).T
+        projections["k"] = Projection(as_real(down), as_real(up))
+    projections["v"] = Projection(
+        torch.block_diag(*(group.down for group in values)), torch.block_diag(*(group.up for group in values))
     )
-    ups, downs = [], []
-    for moment, weighting in groups:
-        factors = whitened_svd(torch.eye(len(moment)), moment, weighting, cache.width)
-        size = factors.up.square().sum(1).mean().sqrt()  # keeps cached values within float16's range
-        ups.append(rotate(factors.up / size).float())
-        downs.append(rotate(factors.down.T * size).T.float())
-    columns = config.expansion_shape(cache)[1]
-    padded = functional.pad(torch.cat(ups), (0, columns - cache.width))
-    latent = LowRankCache(cache.heads, array(pairs.int()), mix, quantize(padded, expansion, damp(torch.eye(columns))))
-    projections = {"v": Projection(torch.block_diag(*downs), torch.block_diag(*ups))}
-    return (replace(latent, blend=blend), projections) if config.head_norms else (latent, {"k": keys, **projections})
+    return low_rank_cache, projections
 
 
 def _diagonal_blocks(matrix: Tensor, count: int) -> Tensor:
     return matrix.view(count, len(matrix) // count, count, -1).diagonal(0, 0, 2).permute(2, 0, 1)
 
 
-def _by_frequency(matrix: Tensor, config: Config, groups: int) -> Tensor:
+def _project_values(cache: CacheShape, moment: Tensor, hessian: Tensor) -> list[Projection]:
+    """For each group of KV heads, the whitened SVD of the identity."""
+    moments = _diagonal_blocks(damp(precise(moment)), cache.heads)
+    hessians = _diagonal_blocks(damp(precise(hessian)), cache.heads)
+    projections = []
+    for group_moment, group_hessian in zip(moments, hessians, strict=True):
+        factors = whitened_svd(torch.eye(len(group_moment)), group_moment, group_hessian, cache.width)
+        size = factors.up.square().sum(1).mean().sqrt()  # keeps cached values within float16's range
+        down = rotate(factors.down.T * size).T.float()
+        up = rotate(factors.up / size).float()
+        projections.append(Projection(down, up))
+    return projections
+
+
+def _by_frequency(matrix: Tensor, attention: AttentionConfig, groups: int) -> Tensor:
     """The complex moments between a group's heads at each frequency: [groups, frequencies, heads, heads]."""
-    side = config.kv_heads // groups, config.head_dim // 2, 2
-    parts = _diagonal_blocks(matrix, groups).reshape(groups, *side, *side).diagonal(0, 2, 5).permute(0, 5, 1, 3, 2, 4)
+    side = attention.kv_heads // groups, attention.head_dim // 2, 2
+    by_group = _diagonal_blocks(damp(precise(matrix), _KEY_DAMPING), groups).reshape(groups, *side, *side)
+    parts = by_group.diagonal(0, 2, 5).permute(0, 5, 1, 3, 2, 4)
     return torch.complex(parts[..., 0, 0] + parts[..., 1, 1], parts[..., 1, 0] - parts[..., 0, 1])
 
 
-def _keys(
-    config: Config, cache: CacheShape, moment: Tensor, weighting: Tensor
-) -> tuple[Tensor, NDArray, NDArray, Projection]:
+def _blend_keys(attention: AttentionConfig, cache: CacheShape, moment: Tensor, hessian: Tensor) -> _KeyBlends:
     """Blend the heads frequency by frequency, and keep the blends that matter most, over all groups."""
-    group = config.kv_heads // cache.heads
-    moment, weighting = (_by_frequency(matrix, config, cache.heads) for matrix in (moment, weighting))
-    factors = whitened_svd(torch.eye(group), moment, weighting)
+    heads = attention.kv_heads // cache.heads
+    moment = _by_frequency(moment, attention, cache.heads)
+    hessian = _by_frequency(hessian, attention, cache.heads)
+    factors = whitened_svd(torch.eye(heads), moment, hessian)
     kept = factors.energies.sum(0).flatten().topk(cache.width // 2).indices.sort().values
-    pairs, component = kept // group, kept % group
-    up, down = (part[:, pairs, component] for part in (factors.up.mT, factors.down))  # [groups, channels, heads]
+    pairs = kept // heads
+    components = kept % heads
+    up = factors.up.mT[:, pairs, components]
+    down = factors.down[:, pairs, components]
     size = up.norm(dim=-1, keepdim=True)
-    up, down = (up / size).resolve_conj(), (down * size).resolve_conj()
-    # ⟨q, u z⟩ = ⟨ū q, z⟩, so the query takes the conjugate of the key's expansion.
-    mix, blend = (
-        array(torch.view_as_real(part.resolve_conj().mT.contiguous()).reshape(config.kv_heads, -1).float())
-        for part in (up.conj(), down)
-    )
-    down, up = by_pair(down, pairs, config), by_pair(up, pairs, config).T
-    return pairs, mix, blend, Projection(as_real(down), as_real(up))
+    return _KeyBlends(pairs, (down * size).resolve_conj(), (up / size).resolve_conj())
+
+
+def _by_kv_head(blends: Tensor, attention: AttentionConfig) -> NDArray:
+    """From complex [groups, channels, heads] to real [kv_heads, width]."""
+    parts = torch.view_as_real(blends.resolve_conj().mT.contiguous())
+    return array(parts.reshape(attention.kv_heads, -1).float())

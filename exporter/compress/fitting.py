@@ -7,122 +7,171 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from exporter.compress.embedding import quantize_tables, random_signs
+from exporter.compress.embedding import quantize_embedding
 from exporter.compress.layer_fitting import fit_segments
-from exporter.compress.reference import Reference, Seen
+from exporter.compress.teacher import GroupActivations, TeacherBlock
 from exporter.job import cluster
 from exporter.job.cluster import Tensors
 from exporter.job.devices import fast_dtype, halves, here, seeded
 from exporter.job.memory import in_batches
-from exporter.job.stored_blocks import StoredBlocks, pack, unpack
+from exporter.job.stages import block_by_block
+from exporter.job.stored_blocks import pack, unpack
 from exporter.job.workspace import Workspace
-from exporter.models.layout import Form, Layout, needs_rotation
+from exporter.models.layout import Form, Layout, any_quantized
 from exporter.nn.attention import AttentionNet
-from exporter.nn.embedding import EmbeddingNet
-from exporter.nn.layers import BlockNet, InputTransformNet, LinearNet, rotate
-from exporter.stats.moments import Moments, average, balance, cross, gram
-from exporter.stats.prediction import column_demands
-from exporter.stats.sensitivity import Sensitivity
+from exporter.nn.block import BlockNet
+from exporter.nn.embedding import embed_windows
+from exporter.nn.linear import InputTransformNet, LinearNet, random_signs, rotate
+from exporter.stats.moments import INPUT_DAMPING, Moments, average, balancing_gain, cross, gram, scale_hessian
+from exporter.stats.prediction import column_importance
+from exporter.stats.sensitivity import BlockStatistics, Statistics
 from quant.solvers.ldlq import damp
-from runtime_cpu.ir.decoder import NORMED, Block, Decoder, InputTransform, Linear
+from runtime_cpu.ir.config import Group
+from runtime_cpu.ir.decoder import Block, Decoder, InputTransform, Linear
+from targets.target import Capabilities
 
 _RIDGE = 1.0  # only the strong directions of the input are corrected; the weak ones would fit noise
 
 
-def fit(original: Decoder, layout: Layout, windows: Tensor, found: Sensitivity, work: Workspace, seed: int) -> Decoder:
-    generator, blocks = seeded(seed), StoredBlocks(work, original.config, len(layout.blocks))
-    decoder = quantize_tables(original, layout, found.table, generator, work)
-    wanted, hidden = (in_batches(EmbeddingNet(model, torch.float32).embed, windows) for model in (original, decoder))
-    label, state = "Quantizing" if layout.quantized else "Factoring", {"wanted": wanted, "hidden": hidden}
-    for index in work.steps(label, len(blocks), state, generator):
-        reference, measured = Reference(BlockNet(original, index, fast_dtype()), wanted), found.block(index)
-        reference.narrow_cache(layout, measured)
-        reference.sources.clear()  # the layers are fitted to the compressed inputs
-        fitter = _BlockFitter(reference, layout.blocks[index], layout.stock, measured, generator)
-        attend = AttentionNet(original.config, index, reference.low_rank_cache, fast_dtype())
-        hidden.copy_(reference.net(hidden, fitter.fit_stage, attend, in_batches))
-        wanted.copy_(reference.output)
-        blocks[index] = Block.from_names(
-            original.config.blocks[index],
-            fitter.transforms,
-            fitter.linears,
-            reference.low_rank_cache,
-            reference.net.block.norms,
-        )
-        del reference, fitter, measured
-    return replace(decoder, blocks=blocks)
+def fit(
+    original: Decoder,
+    layout: Layout,
+    capabilities: Capabilities,
+    statistics: Statistics,
+    windows: Tensor,
+    seed: int,
+    work: Workspace,
+) -> Decoder:
+    """The original in the given layout."""
+    generator = seeded(seed)
+    student = quantize_embedding(original, layout, capabilities.rotations, statistics.embedding, generator, work)
+    teacher_hidden = embed_windows(original, windows)
+    student_hidden = embed_windows(student, windows)
+
+    def fit_block(index: int) -> Block:
+        block_statistics = statistics.for_block(index)
+        teacher = TeacherBlock(BlockNet(original, index, fast_dtype()), teacher_hidden)
+        teacher.narrow_cache(layout, block_statistics)
+        teacher.inputs.clear()  # the layers are fitted to the student's inputs
+        fitter = _BlockFitter(teacher, layout.blocks[index], capabilities, block_statistics, generator)
+        mixer = AttentionNet(teacher.net.config.mixer, teacher.low_rank_cache, fast_dtype())
+        student_hidden.copy_(teacher.net(student_hidden, fitter.fit_group, mixer, in_batches))
+        teacher_hidden.copy_(teacher.output)
+        return teacher.net.block.with_weights(fitter.transforms, fitter.linears, teacher.low_rank_cache)
+
+    label = "Quantizing" if layout.quantized else "Factoring"
+    state = {"teacher": teacher_hidden, "student": student_hidden}
+    return replace(student, blocks=block_by_block(label, fit_block, original.config, work, state, generator))
 
 
 class _BlockFitter:
-    """A stock layout has no room for new biases, for rotations, or for a gain that no norm or layer can absorb."""
-
     def __init__(
-        self, reference: Reference, forms: dict[str, Form], stock: bool, found: Tensors, generator: torch.Generator
+        self,
+        teacher: TeacherBlock,
+        forms: dict[str, Form],
+        capabilities: Capabilities,
+        statistics: BlockStatistics,
+        generator: torch.Generator,
     ) -> None:
-        self.reference, self.forms, self.stock, self.found, self.generator = reference, forms, stock, found, generator
+        self._teacher = teacher
+        self._forms = forms
+        self._capabilities = capabilities
+        self._statistics = statistics
+        self._generator = generator
         self.transforms: dict[str, InputTransform] = {}
         self.linears: dict[str, Linear] = {}
 
-    def fit_stage(self, inlet: str, source: Tensor, residual: Tensor) -> list[Tensor]:
-        """Build an inlet's layers so that they give the original's outputs from these compressed inputs."""
-        net, tokens = self.reference.net, here(self.found[inlet])
-        source = source if source.dtype == net.dtype else in_batches(lambda x: x.to(net.dtype), source)
-        wanted = self._wanted(inlet, self.reference.seen.pop(inlet), residual)
-        biased = not self.stock or all(net.linears[name].bias is not None for name in wanted)
-        segments = self._solve(inlet, source, wanted, tokens, biased)
-        gained, outputs = in_batches(InputTransformNet(self.transforms[inlet]), source), []
-        for name, target in wanted.items():
-            self.linears[name] = linear = Linear(segments[name])
-            outputs.append(output := in_batches(LinearNet(linear, net.dtype, self.transforms[inlet].rotated), gained))
+    def fit_group(self, group: Group, x: Tensor, residual: Tensor) -> list[Tensor]:
+        """Build a group's layers so that they give the teacher's outputs from the student's inputs x, and run them."""
+        net = self._teacher.net
+        token_weights = here(self._statistics.token_weights[group.name])
+        x = self._teacher.as_compute_dtype(x)
+        targets = self._targets(group, self._teacher.activations.pop(group.name), residual)
+        biased = self._capabilities.new_biases or all(net.linears[name].bias is not None for name in group.layers)
+        transform, linears = self._solve(group, x, targets, token_weights, biased)
+        self.transforms[group.name] = transform
+
+        gained = in_batches(InputTransformNet(transform), x)
+        outputs = []
+        for name, layer in linears.items():
+            output = in_batches(LinearNet(layer, net.dtype, transform.rotated), gained)
             if biased:
-                bias = average(target.flatten(0, 1), tokens) - average(output.flatten(0, 1), tokens)
-                self.linears[name] = replace(linear, bias=halves(bias))
+                wanted_mean = average(targets[name].flatten(0, 1), token_weights)
+                bias = wanted_mean - average(output.flatten(0, 1), token_weights)
+                layer = replace(layer, bias=halves(bias))
                 output.add_(bias.to(output))
+            self.linears[name] = layer
+            outputs.append(output)
         return outputs
 
-    def _wanted(self, inlet: str, seen: Seen, residual: Tensor) -> Tensors:
+    def _targets(self, group: Group, teacher: GroupActivations, residual: Tensor) -> Tensors:
         """A layer that adds straight to the residual can also undo the error already there."""
-        if inlet in NORMED or self.reference.net.config.post_norms:
-            return seen.outputs
+        if group.reads_residual or self._teacher.net.config.post_norms:
+            return teacher.outputs
         return {
-            name: in_batches(lambda y, good, ours: (good - ours).add_(y), output, seen.residual, residual, out=output)
-            for name, output in seen.outputs.items()
+            name: in_batches(_plus_drift, output, teacher.residual, residual, out=output)
+            for name, output in teacher.outputs.items()
         }
 
-    def _solve(self, inlet: str, source: Tensor, wanted: Tensors, tokens: Tensor, biased: bool) -> dict[str, tuple]:
-        x, weights = source.flatten(0, 1), self.reference.weights(inlet)
-        moments = Moments.of(x, tokens) if biased else Moments(torch.zeros(x.shape[1]), gram(x, tokens))
-        rotated = needs_rotation([self.forms[name].format for name in weights])
-        gain = balance(moments.powers, column_demands(weights, self.found))
-        if not self.stock:
-            gain *= random_signs(len(gain), self.generator)
-        elif inlet == "attended":
-            gain.fill_(1)
-        self.transforms[inlet] = InputTransform(halves(gain), rotated)
+    def _input_gain(self, group: Group, moments: Moments, weights: Tensors) -> Tensor:
+        gain = balancing_gain(moments.mean_squares, column_importance(weights, self._statistics.output_hessians))
+        if self._capabilities.rotations:
+            return gain * random_signs(len(gain), self._generator)
+        return gain if self._teacher.net.config.absorbs_gain(group) else torch.ones_like(gain)
 
-        def turn(rows: Tensor) -> Tensor:
+    def _solve(
+        self, group: Group, x: Tensor, targets: Tensors, token_weights: Tensor, biased: bool
+    ) -> tuple[InputTransform, dict[str, Linear]]:
+        tokens = x.flatten(0, 1)
+        weights = self._teacher.weights(group)
+        if biased:
+            moments = Moments.of(tokens, token_weights)
+        else:
+            moments = Moments(torch.zeros(tokens.shape[1]), gram(tokens, token_weights))
+        gain = self._input_gain(group, moments, weights)
+        rotated = self._capabilities.rotations and any_quantized(self._forms[name].format for name in weights)
+
+        def to_basis(rows: Tensor) -> Tensor:
             return rotate(rows) if rotated else rows
 
-        covariance = turn(turn(moments.covariance.mul_(gain).mul_(gain[:, None])).T)
-        ridge = cache(lambda: torch.linalg.cholesky(damp(covariance, _RIDGE)))
+        hessian = to_basis(to_basis(scale_hessian(moments.covariance, gain)).T)
         del moments
+        ridge_factor = cache(lambda: torch.linalg.cholesky(damp(hessian, _RIDGE)))
+        damped = cache(lambda: damp(hessian, INPUT_DAMPING))
 
-        def job(name: str, slope: Tensor, signs: Tensor) -> Tensors:
-            weight = turn(weights.pop(name) / gain) + torch.cholesky_solve(turn(slope.mul_(gain)).T, ridge()).T
-            segments = fit_segments(weight, self.forms[name], covariance, here(self.found[name]), signs)
-            return {key: value for at, segment in enumerate(segments) for key, value in pack(segment, str(at)).items()}
+        def fit_layer(name: str, error_moment: Tensor, signs: Tensor) -> Tensors:
+            weight = to_basis(weights.pop(name) / gain)
+            error_moment = to_basis(error_moment.mul_(gain))
+            weight = weight + torch.cholesky_solve(error_moment.T, ridge_factor()).T  # regress the error on x
+            output_hessian = here(self._statistics.output_hessians[name])
+            tensors: Tensors = {}
+            for index, segment in enumerate(fit_segments(weight, self._forms[name], damped(), output_hessian, signs)):
+                tensors |= pack(segment, str(index))
+            return tensors
 
         jobs = []
-        for name, weight in weights.items():
-            form, rounded = self.forms[name], weight.to(x.dtype)
-            missed = in_batches(lambda y, x, w=rounded: y - functional.linear(x, w), wanted[name], source).flatten(0, 1)
-            if biased:
-                missed -= average(missed, tokens).to(missed)
-            signs = random_signs(0 if form.format.is_float else form.rank or 0, self.generator)
-            jobs.append(partial(job, name, cross(missed, x, tokens), signs))
-        del missed, rounded, weight
+        for name in group.layers:
+            form = self._forms[name]
+            error_moment = _error_moment(weights[name], x, targets[name], token_weights, biased)
+            signs = random_signs(0 if form.format.is_float else form.rank or 0, self._generator)
+            jobs.append(partial(fit_layer, name, error_moment, signs))
         results = cluster.share(jobs, [weight.numel() for weight in weights.values()])
-        return {
-            name: tuple(unpack(result, str(at)) for at in range(len(self.forms[name].segments())))
-            for name, result in zip(wanted, results, strict=True)
-        }
+
+        linears = {}
+        for name, tensors in zip(group.layers, results, strict=True):
+            count = len(self._forms[name].segments())
+            linears[name] = Linear(tuple(unpack(tensors, str(index)) for index in range(count)))
+        return InputTransform(halves(gain), rotated), linears
+
+
+def _plus_drift(output: Tensor, teacher_residual: Tensor, student_residual: Tensor) -> Tensor:
+    return (teacher_residual - student_residual).add_(output)
+
+
+def _error_moment(weight: Tensor, x: Tensor, target: Tensor, token_weights: Tensor, centred: bool) -> Tensor:
+    """E[e xᵀ], where e is what the teacher's own weights miss of the target on the student's inputs."""
+    weight = weight.to(x.dtype)
+    errors = in_batches(lambda y, batch: y - functional.linear(batch, weight), target, x).flatten(0, 1)
+    if centred:
+        errors -= average(errors, token_weights).to(errors)
+    return cross(errors, x.flatten(0, 1), token_weights)

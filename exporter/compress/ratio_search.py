@@ -32,9 +32,11 @@ class _Leading(Sequence[Block]):
         return len(self.blocks)
 
     def __getitem__(self, index: Any) -> Any:
-        block, linears = self.blocks[index], {}
+        block = self.blocks[index]
+        linears = {}
         for name, form in self.layout.blocks[index].items():
-            ((down, up),), rank = block.linears[name].segments, form.rank or 0
+            down, up = block.linears[name].segments[0]
+            rank = form.rank or 0
             factors = down.cut(0, rank), replace(up, codes=up.codes[:, : rank // STEP_COLUMNS])
             linears[name] = replace(block.linears[name], segments=(factors,))
         return block.with_weights(linears=linears)
@@ -59,12 +61,15 @@ def search_scores(
     def moved(factors: dict[str, float]) -> list[float]:
         return [score * factors[str(index)] for index, score in enumerate(scores)]
 
-    wanted, names = features(original), list(map(str, range(len(scores))))
+    wanted = features(original)
+    names = [str(index) for index in range(len(scores))]
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed % 2**32))
     study.enqueue_trial(dict.fromkeys(names, 1.0))
     for _ in track(range(trials), "Searching for ratios"):
         trial = study.ask()
-        layout = plan(moved({name: trial.suggest_float(name, 1 / _REACH, _REACH, log=True) for name in names}))
+        factors = {name: trial.suggest_float(name, 1 / _REACH, _REACH, log=True) for name in names}
+        layout = plan(moved(factors))
         ours = features(replace(factored, blocks=_Leading(factored.blocks, layout)))
-        study.tell(trial, cluster.mean(functional.cosine_similarity(ours, wanted, -1).mean()).nan_to_num(-1).item())
+        similarity = cluster.mean(functional.cosine_similarity(ours, wanted, -1).mean())
+        study.tell(trial, similarity.nan_to_num(-1).item())
     return torch.tensor(moved(study.best_params))

@@ -1,71 +1,82 @@
 """Factor a decoder by a published method: every layer by itself, on the original's inputs, into float factors."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from exporter.compress.layer_fitting import as_floats, factor
-from exporter.compress.methods import Method, definite
-from exporter.compress.reference import Reference
+from exporter.compress.methods import BlockImportance, Method, definite
+from exporter.compress.teacher import TeacherBlock
 from exporter.job import cluster
 from exporter.job.cluster import Tensors
 from exporter.job.devices import fast_dtype, halves, here
 from exporter.job.memory import in_batches
-from exporter.job.stored_blocks import StoredBlocks, pack, unpack
+from exporter.job.stages import block_by_block
+from exporter.job.stored_blocks import pack, unpack
 from exporter.job.workspace import Workspace
-from exporter.models.layout import Layout
-from exporter.nn.embedding import EmbeddingNet
-from exporter.nn.layers import BlockNet
-from exporter.stats.sensitivity import Sensitivity
+from exporter.models.layout import Form, Layout
+from exporter.nn.block import BlockNet
+from exporter.nn.embedding import embed_windows
+from exporter.stats.sensitivity import Statistics
 from runtime_cpu.ir.decoder import Block, Decoder, InputTransform, Linear
 
 
-def truncate(
-    original: Decoder,
-    layout: Layout,
-    windows: Tensor,
-    method: Method,
-    work: Workspace,
-    importances: Workspace | None = None,
-    found: Sensitivity | None = None,
-) -> Decoder:
-    """`importances` are needed by a method that weights rows, and `found` by a low-rank cache."""
-    hidden = in_batches(EmbeddingNet(original, torch.float32).embed, windows)
-    blocks = StoredBlocks(work, original.config, len(layout.blocks))
-    for index in work.steps("Factoring", len(blocks), {"hidden": hidden}):
-        reference = Reference(BlockNet(original, index, fast_dtype()), hidden)
-        if found:
-            reference.narrow_cache(layout, found.block(index))
-        rows = importances.load(index) if importances and method.fisher_rows else {}
-        ranks = {name: form.rank for name, form in layout.blocks[index].items()}
-        blocks[index] = _truncate_block(reference, ranks, method, rows)
-        hidden.copy_(reference.output)
-    return replace(original, blocks=blocks)
+@dataclass(frozen=True)
+class Truncation:
+    original: Decoder
+    windows: Tensor
+    method: Method
+    importance: Callable[[int], BlockImportance] | None
+    """By block, for a method that weights rows."""
+    statistics: Statistics | None
+    """For a low-rank cache."""
+
+    def to(self, layout: Layout, work: Workspace) -> Decoder:
+        hidden = embed_windows(self.original, self.windows)
+
+        def truncate_block(index: int) -> Block:
+            teacher = TeacherBlock(BlockNet(self.original, index, fast_dtype()), hidden)
+            if self.statistics:
+                teacher.narrow_cache(layout, self.statistics.for_block(index))
+            fisher = self.importance(index).row_fisher if self.importance and self.method.fisher_rows else {}
+            block = _truncate_block(teacher, layout.blocks[index], self.method, fisher)
+            hidden.copy_(teacher.output)
+            return block
+
+        blocks = block_by_block("Factoring", truncate_block, self.original.config, work, {"hidden": hidden})
+        return replace(self.original, blocks=blocks)
 
 
-def _truncate_block(reference: Reference, ranks: dict[str, int | None], method: Method, rows: Tensors) -> Block:
-    net, inlets, linears = reference.net, {}, {}
+def _truncate_block(teacher: TeacherBlock, forms: dict[str, Form], method: Method, row_fisher: Tensors) -> Block:
+    net = teacher.net
 
-    def job(name: str, weight: Tensor, gain: Tensor, columns: Tensor) -> Tensors:
-        if not (rank := ranks[name]):
+    def truncate_layer(name: str, weight: Tensor, gain: Tensor, column_weighting: Tensor) -> Tensors:
+        rank = forms[name].rank
+        if rank is None:
             return pack(as_floats(weight))
-        outputs = torch.eye(len(weight), dtype=columns.dtype)
-        if name in rows:  # a projection's rows are blends of the measured ones
-            blend = reference.projected(name, here(rows[name]).sqrt().diag())
-            outputs = definite(blend.square().sum(1).diag())
-        up, down = factor(weight / gain, columns, outputs, rank)
+        row_weighting = torch.eye(len(weight), dtype=column_weighting.dtype)
+        if name in row_fisher:  # the rows that write into a low-rank cache are blends of the measured ones
+            blend = teacher.projected(name, here(row_fisher[name]).sqrt().diag())
+            row_weighting = definite(blend.square().sum(1).diag())
+        up, down = factor(weight / gain, column_weighting, row_weighting, rank)
         return pack(as_floats(down * gain, up))
 
-    for inlet, source in reference.sources.items():
-        gain = net.transforms[inlet].value()
+    transforms = {}
+    linears = {}
+    for group in net.config.groups:
+        gain = net.transforms[group.name].value()
         gain = torch.where(gain == 0, 1, gain)  # the papers factor the layer alone, after its norm's weight
-        x = in_batches(partial(torch.mul, other=gain.to(source.dtype)), source).flatten(0, 1)
-        columns, weights = definite(method.inputs(x)), reference.weights(inlet)
-        inlets[inlet] = InputTransform(halves(torch.ones_like(gain)))
-        jobs = [partial(job, name, weight, gain, columns) for name, weight in weights.items()]
-        for name, result in zip(weights, cluster.share(jobs, [w.numel() for w in weights.values()]), strict=True):
+        x = teacher.inputs[group.name]
+        x = in_batches(partial(torch.mul, other=gain.to(x.dtype)), x).flatten(0, 1)
+        column_weighting = definite(method.column_weighting(x))
+        weights = teacher.weights(group)
+        jobs = [partial(truncate_layer, name, weight, gain, column_weighting) for name, weight in weights.items()]
+        results = cluster.share(jobs, [weight.numel() for weight in weights.values()])
+        transforms[group.name] = InputTransform(halves(torch.ones_like(gain)))
+        for name, result in zip(weights, results, strict=True):
             bias = net.linears[name].bias
-            linears[name] = Linear((unpack(result),), None if bias is None else halves(reference.projected(name, bias)))
-    return Block.from_names(net.block.config, inlets, linears, reference.low_rank_cache, net.block.norms)
+            linears[name] = Linear((unpack(result),), None if bias is None else halves(teacher.projected(name, bias)))
+    return net.block.with_weights(transforms, linears, teacher.low_rank_cache)

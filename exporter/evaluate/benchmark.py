@@ -8,8 +8,8 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from exporter.allocate.placeholder import placeholder_decoder, random_matrices
-from exporter.allocate.planning import Shape, plan_ratio
+from exporter.allocate.placeholder import placeholder_decoder, random_decoder, random_matrices
+from exporter.allocate.shape import ModelShape
 from exporter.job.options import Options
 from exporter.models.layout import Form, layout_of
 from runtime_cpu.errors import require
@@ -26,11 +26,11 @@ from targets.gguf import file as gguf
 _NOISE = 0.97
 
 
-def _read_shape(path: Path) -> Shape:
+def _read_shape(path: Path) -> ModelShape:
     from exporter.models.architecture import read_architecture
 
     architecture = read_architecture(path)
-    return Shape(architecture.config, architecture.blocks, architecture.tied)
+    return ModelShape(architecture.config, architecture.tied)
 
 
 def random_bundle(config: Path, options: Options) -> Bundle:
@@ -39,7 +39,7 @@ def random_bundle(config: Path, options: Options) -> Bundle:
         shape = pool.submit(_read_shape, config).result()
     return Bundle(
         config.stem,
-        placeholder_decoder(shape.config, plan_ratio(shape, options), random_matrices(0)),
+        random_decoder(shape.config, shape.tied, options),
         Vocabulary(""),
         1,
     )

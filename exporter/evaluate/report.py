@@ -10,7 +10,7 @@ from torch import Tensor
 
 import runtime_cpu
 from exporter.evaluate.verification import Figures, greedy_reply, sample_prompts
-from exporter.nn.layers import BlockNet
+from exporter.nn.block import BlockNet
 from runtime_cpu.io.bundle import Bundle
 from runtime_cpu.ir.decoder import Block, Decoder, Linear
 from runtime_cpu.loading import inspect

@@ -14,7 +14,7 @@ from torch import Tensor, distributed
 
 from runtime_cpu.errors import require
 
-Tensors = dict[str, Tensor]
+type Tensors = dict[str, Tensor]
 _PATIENCE = timedelta(hours=12)  # one solve of a large matrix keeps the others waiting
 _loads: list[int] = []
 
@@ -47,7 +47,8 @@ def mine(windows: Tensor) -> Tensor:
 def total(values: Tensor) -> Tensor:
     """The sum over the processes. It may overwrite `values`."""
     if world() > 1:
-        distributed.all_reduce(values := values.contiguous())
+        values = values.contiguous()
+        distributed.all_reduce(values)
     return values
 
 
@@ -73,8 +74,8 @@ def share(jobs: Sequence[Callable[[], Tensors]], costs: Sequence[int]) -> list[T
         return [job() for job in jobs]
     owners = {}
     for place in sorted(range(len(jobs)), key=lambda place: -costs[place]):
-        owners[place] = owner = _loads.index(min(_loads))
-        _loads[owner] += costs[place]
+        owners[place] = _loads.index(min(_loads))
+        _loads[owners[place]] += costs[place]
     results = [save(job()) if owners[place] == rank() else b"" for place, job in enumerate(jobs)]
     return [load(_broadcast(result, owners[place])) for place, result in enumerate(results)]
 

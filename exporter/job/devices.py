@@ -18,7 +18,8 @@ def choose_device(name: str) -> torch.device:
     require(name == "cpu" or getattr(torch, name).is_available(), f"--device {name}: PyTorch finds no such device here")
     if name != "cuda":
         return torch.device(name)
-    torch.cuda.set_device(index := int(os.environ.get("LOCAL_RANK", 0)))
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    torch.cuda.set_device(index)
     return torch.device(name, index)
 
 
@@ -28,10 +29,15 @@ def working_on(device: torch.device) -> AbstractContextManager:
 
 def fast_dtype() -> torch.dtype:
     """bfloat16 where the processor multiplies it natively, which is about four times as fast."""
-    kind, cpu = torch.get_default_device().type, torch.cpu.get_capabilities()
-    if kind == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
-    return torch.bfloat16 if kind == "cpu" and (cpu.get("avx512_bf16") or cpu.get("bf16")) else torch.float32
+    match torch.get_default_device().type:
+        case "cuda":
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
+        case "cpu":
+            features = torch.cpu.get_capabilities()
+            native = bool(features.get("avx512_bf16") or features.get("bf16"))
+        case _:
+            native = False
+    return torch.bfloat16 if native else torch.float32
 
 
 def precise(values: Tensor) -> Tensor:
@@ -40,6 +46,7 @@ def precise(values: Tensor) -> Tensor:
 
 
 def here(values: Tensor) -> Tensor:
+    """On the export's device."""
     return values.to(torch.get_default_device())
 
 

@@ -5,13 +5,18 @@ import re
 from dataclasses import asdict, dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from runtime_cpu.errors import InputError, require
-from targets.registry import TARGETS
+from targets.registry import TARGETS, get_target
+
+if TYPE_CHECKING:
+    from targets.target import Capabilities
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_RATIO, DEFAULT_KV_RATIO, DEFAULT_BITS = 0.2, 0.25, 4
+DEFAULT_RATIO = 0.2
+DEFAULT_KV_RATIO = 0.25
+DEFAULT_BITS = 4
 CHOICES: dict[str, tuple[Any, ...]] = {
     "target": tuple(TARGETS),
     "bits": (2, 3, 4, 8, 16),
@@ -49,6 +54,33 @@ EFFORTS = {"none": Effort(24, 0, 32), "standard": Effort(40, 160, 160), "max": E
 
 
 @dataclass(frozen=True)
+class Budget:
+    """The options that the planner reads."""
+
+    file_bytes: int | None
+    bits: int | None
+    ratio: float | None
+    kv_ratio: float
+    keep_whole: bool
+    codebook: str
+    richer_leading: bool
+    """Whether each layer's leading components get more bits, as in DipSVD."""
+    fits_biases: bool
+    """Whether compressing gives every layer a bias, where the target allows it."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The options that choose the stages of compression, and how long each works."""
+
+    method: str
+    search_trials: int
+    effort: Effort
+    recovery_order: str
+    seed: int
+
+
+@dataclass(frozen=True)
 class Options:
     """The command line's options. docs/commands.md describes each."""
 
@@ -78,6 +110,11 @@ class Options:
     overwrite: bool = False
 
     def __post_init__(self) -> None:
+        self._check_values()
+        self._check_targets()
+        self._check_combinations()
+
+    def _check_values(self) -> None:
         require(self.targets, "name at least one --target")
         for name, allowed in CHOICES.items():
             for value in self.targets if name == "target" else [getattr(self, name)]:
@@ -85,24 +122,40 @@ class Options:
                 require(known, f"--{name.replace('_', '-')} must be one of {', '.join(map(str, allowed))}, not {value}")
         for name, share in (("ratio", self.ratio), ("kv-ratio", self.kv_ratio)):
             require(share is None or 0 <= share < 1, f"--{name} is the share removed, from 0 to below 1, not {share}")
-        if "llama.cpp" in self.targets:
-            given = {"ratio": self.ratio, "kv-ratio": self.kv_ratio, "keep-whole": self.keep_whole}
-            for name, value in (given | {"method": self.method != "auto"}).items():
-                require(not value, f"--{name} does not go with --target llama.cpp, which cannot run factored layers")
-        if self.targets == ["hf"]:
-            floats = self.bits in (None, 16) and self.size is None
-            require(floats, "--target hf saves float factors: give --bits or --size when you export that folder")
-        require(self.size_bytes is None or self.planned, "--size chooses bits and ranks: drop --bits and --ratio")
-        require(
-            self.method == "auto" or not self.planned or self.targets == ["hf"],
-            f"--method {self.method} needs --ratio or --bits",
-        )
-        require(self.method == "auto" or not self.keep_whole, "--keep-whole needs --method auto")
-        require(self.search_trials >= 0, f"--search-trials must be 0 or more, not {self.search_trials}")
-        require(self.method == "dipsvd" or not self.search_trials, "--search-trials needs --method dipsvd")
+        parse_bytes("size", self.size)
         parse_bytes("memory", self.memory)
+        require(self.search_trials >= 0, f"--search-trials must be 0 or more, not {self.search_trials}")
         require(self.max_kl is None or self.max_kl >= 0, f"--max-kl must be 0 or more, not {self.max_kl}")
         require(0 <= self.seed < 2**63, f"--seed must be 0 or more and fit 63 bits, not {self.seed}")
+
+    def _check_targets(self) -> None:
+        factoring = {
+            "ratio": self.ratio,
+            "kv-ratio": self.kv_ratio,
+            "keep-whole": self.keep_whole,
+            "method": self.method != "auto",
+        }
+        for target in self.targets:
+            for name, value in factoring.items():
+                require(
+                    not value or get_target(target).capabilities.factors,
+                    f"--{name} does not go with --target {target}, which cannot run factored layers",
+                )
+        require(
+            self._quantizes or (self.bits in (None, 16) and self.size is None),
+            f"--target {self.targets[0]} saves float factors: give --bits or --size when you export that folder",
+        )
+
+    def _check_combinations(self) -> None:
+        require(self.size is None or self.planned, "--size chooses bits and ranks: drop --bits and --ratio")
+        if self.method != "auto":
+            require(not (self.planned and self._quantizes), f"--method {self.method} needs --ratio or --bits")
+            require(not self.keep_whole, "--keep-whole needs --method auto")
+        require(self.method == "dipsvd" or not self.search_trials, "--search-trials needs --method dipsvd")
+
+    @property
+    def _quantizes(self) -> bool:
+        return any(get_target(name).capabilities.quantizes for name in self.targets)
 
     @property
     def targets(self) -> list[str]:
@@ -127,13 +180,32 @@ class Options:
     def size_bytes(self) -> int | None:
         return parse_bytes("size", self.size)
 
-    def for_weights(self, kind: str, targets: list[str]) -> Options:
-        """As they apply to targets that hold this kind of weights."""
-        if kind == "floats":
-            return replace(self, target=targets, bits=16, size=None)
-        if kind == "stock" and not self.planned:
-            return replace(self, target=targets, ratio=0)
-        return replace(self, target=targets)
+    @property
+    def memory_bytes(self) -> int | None:
+        return parse_bytes("memory", self.memory)
+
+    def for_target(self, capabilities: Capabilities) -> Options:
+        """As they apply to one of several targets."""
+        if not capabilities.quantizes:
+            return replace(self, bits=16, size=None)
+        if not capabilities.factors and not self.planned:
+            return replace(self, ratio=0)
+        return self
+
+    def budget(self) -> Budget:
+        return Budget(
+            file_bytes=self.size_bytes,
+            bits=None if self.planned else self.bits or DEFAULT_BITS,
+            ratio=None if self.planned else self.removed,
+            kv_ratio=self.cache_removed,
+            keep_whole=self.keep_whole,
+            codebook=self.codebook,
+            richer_leading=self.method == "dipsvd",
+            fits_biases=self.method == "auto" or self.bits != 16,
+        )
+
+    def recipe(self) -> Recipe:
+        return Recipe(self.method, self.search_trials, EFFORTS[self.effort], self.recovery_order, self.seed)
 
     def settings(self) -> dict[str, Any]:
         """What shaped the weights. Paths lose their folders, which are nobody else's business."""

@@ -16,31 +16,35 @@ from runtime_cpu.io.gguf_schema import Parts, block_tensors, matrix_tensors
 from runtime_cpu.ir.config import Config
 from runtime_cpu.ir.decoder import Block
 
-
-def as_tensors(arrays: Iterable[tuple[str, NDArray]]) -> Tensors:
-    def convert(values: NDArray) -> torch.Tensor:
-        if values.dtype == bfloat16.DTYPE:
-            return convert(values.view(np.int16)).view(torch.bfloat16)
-        return torch.from_numpy(np.require(values, requirements=["C", "W"]))
-
-    return {name: convert(values) for name, values in arrays}
+_CACHE_HEADS = "cache.heads"
 
 
-def as_parts(tensors: Tensors) -> Parts:
-    def convert(values: torch.Tensor) -> NDArray:
-        if values.dtype != torch.bfloat16:
-            return values.numpy()
+def _as_tensor(values: NDArray) -> torch.Tensor:
+    if values.dtype == bfloat16.DTYPE:
+        return _as_tensor(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+
+
+def _as_array(values: torch.Tensor) -> NDArray:
+    if values.dtype == torch.bfloat16:
         return values.view(torch.int16).numpy().view(bfloat16.DTYPE)
+    return values.numpy()
 
-    return Parts({name: convert(values) for name, values in tensors.items()}, stock_formats=True)
+
+def _as_parts(tensors: Tensors) -> Parts:
+    return Parts({name: _as_array(values) for name, values in tensors.items()}, True)
 
 
 def pack(matrices: Iterable[Matrix], name: str = "matrix") -> Tensors:
-    return as_tensors(pair for at, matrix in enumerate(matrices) for pair in matrix_tensors(f"{name}.{at}", matrix))
+    tensors = {}
+    for index, matrix in enumerate(matrices):
+        for key, values in matrix_tensors(f"{name}.{index}", matrix):
+            tensors[key] = _as_tensor(values)
+    return tensors
 
 
 def unpack(tensors: Tensors, name: str = "matrix") -> tuple[Matrix, ...]:
-    return as_parts(tensors).matrices(name)
+    return _as_parts(tensors).matrices(name)
 
 
 @dataclass(frozen=True)
@@ -49,15 +53,16 @@ class StoredBlocks(Sequence[Block]):
 
     work: Workspace
     config: Config
-    length: int
 
     def __len__(self) -> int:
-        return self.length
+        return len(self.config.blocks)
 
     def __getitem__(self, index: Any) -> Any:
-        tensors = self.work.load(f"block-{range(self.length)[index]}")
-        return as_parts(tensors).block("", self.config.blocks[index], int(tensors["cache.heads"]))
+        index = range(len(self))[index]
+        tensors = self.work.load(f"block-{index}")
+        return _as_parts(tensors).block("", self.config.blocks[index], int(tensors[_CACHE_HEADS]))
 
     def __setitem__(self, index: int, block: Block) -> None:
-        heads = torch.tensor(block.cache_shape.heads)
-        self.work.save(f"block-{index}", {**as_tensors(block_tensors(block)), "cache.heads": heads})
+        tensors = {name: _as_tensor(values) for name, values in block_tensors(block)}
+        tensors[_CACHE_HEADS] = torch.tensor(block.cache_shape.heads)
+        self.work.save(f"block-{index}", tensors)

@@ -1,5 +1,6 @@
 """The form of a compressed model without its weights: ranks, number formats and the cache's shape."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from quant.formats import FLOAT16, FORMATS, Format
@@ -26,18 +27,25 @@ class Form:
         return [self.leading, Form(self.format, (self.rank or 0) - (self.leading.rank or 0))]
 
     def shapes(self, rows: int, columns: int) -> list[tuple[int, int]]:
+        """Of its matrices, in the order in which they run."""
         return [(rows, columns)] if self.rank is None else [(self.rank, columns), (rows, self.rank)]
 
     def parameters(self, rows: int, columns: int) -> int:
-        return sum(m * n for m, n in self.shapes(rows, columns))
+        return sum(height * width for height, width in self.shapes(rows, columns))
 
     def bytes(self, rows: int, columns: int) -> int:
         """Codes and scales."""
-        return sum(m * part.format.row_bytes(n) for part in self.segments() for m, n in part.shapes(rows, columns))
+        total = 0
+        for segment in self.segments():
+            for height, width in segment.shapes(rows, columns):
+                total += height * segment.format.row_bytes(width)
+        return total
 
 
 @dataclass(frozen=True)
 class Band:
+    """Consecutive rows of the embedding or the head that share a format."""
+
     rows: int
     format: AnyFormat
 
@@ -48,53 +56,66 @@ class Layout:
     cache: CacheShape
     embedding: tuple[Band, ...]
     head: tuple[Band, ...] | None
-    stock: bool = False
-    """Whether it must run in stock llama.cpp."""
+    """None where the head is the embedding."""
+
+    def forms(self) -> Iterator[Form]:
+        for forms in self.blocks:
+            yield from forms.values()
+
+    def bands(self) -> tuple[Band, ...]:
+        return *self.embedding, *(self.head or ())
 
     @property
     def factored(self) -> bool:
-        return any(form.rank for forms in self.blocks for form in forms.values())
+        return any(form.rank for form in self.forms())
 
     @property
     def quantized(self) -> bool:
-        return self != self.in_floats()
+        return any_quantized(part.format for part in (*self.forms(), *self.bands()))
 
     @property
     def expansion(self) -> Format:
+        """The format of a low-rank cache's value expansion."""
         return FORMATS["int8"] if self.quantized else FLOAT16
 
     def unchanged(self, config: Config) -> bool:
         """Whether this is the original's own layout."""
-        return not self.quantized and not self.factored and self.cache == config.full_cache
+        return not self.quantized and not self.factored and self.cache == config.attention.full_cache
+
+    def layer_bytes(self, config: Config) -> int:
+        """Codes and scales of the linear layers."""
+        total = 0
+        for block, forms in zip(config.blocks, self.blocks, strict=True):
+            total += sum(forms[name].bytes(*shape) for name, shape in block.shapes(self.cache).items())
+        return total
 
     def matrix_bytes(self, config: Config) -> int:
-        shapes = config.shapes(self.cache)
-        tables = sum(
-            Form(band.format).bytes(band.rows, config.hidden) for band in (*self.embedding, *(self.head or ()))
-        )
-        return tables + sum(form.bytes(*shapes[name]) for forms in self.blocks for name, form in forms.items())
+        """Those of the embedding and the head too."""
+        embedding = sum(band.rows * band.format.row_bytes(config.hidden) for band in self.bands())
+        return embedding + self.layer_bytes(config)
 
     def in_floats(self) -> Layout:
         blocks = tuple({name: Form(FLOAT16, form.rank) for name, form in forms.items()} for forms in self.blocks)
-        table = (Band(sum(band.rows for band in self.embedding), FLOAT16),)
-        return replace(self, blocks=blocks, embedding=table, head=table if self.head else None)
+        embedding = (Band(sum(band.rows for band in self.embedding), FLOAT16),)
+        return replace(self, blocks=blocks, embedding=embedding, head=embedding if self.head else None)
 
 
-def needs_rotation(formats: list[AnyFormat]) -> bool:
-    """Whether an input that matrices of these formats share is rotated."""
-    return any(isinstance(entry, Format) and entry is not FLOAT16 for entry in formats)
+def any_quantized(formats: Iterable[AnyFormat]) -> bool:
+    """An input that such matrices share is rotated, where the target allows it."""
+    return not all(number_format.is_float for number_format in formats)
+
+
+def _form_of(linear: Linear) -> Form:
+    rank = sum(segment[0].rows for segment in linear.segments) if linear.factored else None
+    return Form(linear.segments[-1][0].format, rank)
+
+
+def _bands_of(embedding: Embedding) -> tuple[Band, ...]:
+    return tuple(Band(band.rows, band.format) for band in embedding)
 
 
 def layout_of(decoder: Decoder) -> Layout:
     """Where a layer has several segments, the last one's format stands for all."""
-
-    def form(linear: Linear) -> Form:
-        rank = sum(segment[0].rows for segment in linear.segments) if linear.factored else None
-        return Form(linear.segments[-1][0].format, rank)
-
-    def bands(table: Embedding) -> tuple[Band, ...]:
-        return tuple(Band(band.rows, band.format) for band in table)
-
-    blocks = tuple({name: form(linear) for name, linear in block.linears.items()} for block in decoder.blocks)
-    cache = decoder.blocks[0].cache_shape
-    return Layout(blocks, cache, bands(decoder.embedding), bands(decoder.head) if decoder.head else None)
+    blocks = tuple({name: _form_of(linear) for name, linear in block.linears.items()} for block in decoder.blocks)
+    head = _bands_of(decoder.head) if decoder.head else None
+    return Layout(blocks, decoder.blocks[0].cache_shape, _bands_of(decoder.embedding), head)

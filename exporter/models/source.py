@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from exporter.allocate.planning import Shape
 from exporter.job.options import Location
 from exporter.models.adapter import ADAPTER_CONFIG
 from exporter.models.checkpoint import Checkpoint, open_checkpoint
@@ -25,7 +24,6 @@ from runtime_cpu.text.vocabulary import Vocabulary
 class Source:
     name: str
     vocabulary: Vocabulary
-    shape: Shape
     config: Config
     tied: bool
     """As the settings declare it. Once the tensors are read, a head that differs from the embedding overrules it."""
@@ -61,7 +59,6 @@ def _from_checkpoint(checkpoint: Checkpoint) -> Source:
     return Source(
         name=checkpoint.name,
         vocabulary=read_vocabulary(checkpoint.folders, architecture.hf_config),
-        shape=Shape(architecture.config, architecture.blocks, architecture.tied),
         config=architecture.config,
         tied=architecture.tied,
         factored=None,
@@ -81,7 +78,6 @@ def _from_hf_folder(repository: Repository) -> Source:
     return Source(
         name=bundle.name,
         vocabulary=bundle.vocabulary,
-        shape=Shape(outline.config, len(outline.blocks), outline.head is None, layout_of(outline)),
         config=outline.config,
         tied=outline.head is None,
         factored=layout_of(outline),

@@ -10,53 +10,60 @@ from torch.nn import functional
 
 from exporter.job.devices import array, seeded, tensor
 from exporter.job.workspace import Workspace
-from exporter.nn.layers import BlockNet, MatrixNet
+from exporter.nn.block import BlockNet
+from exporter.nn.linear import MatrixNet
 from exporter.recover.student import Student
-from exporter.recover.training import Teacher, train
+from exporter.recover.teacher import TrainingData
+from exporter.recover.training import train
 from quant.formats.matrix import Matrix
 from runtime_cpu.ir.decoder import Decoder
 
 _ADAPTER_RANK = 16
-_PLACES = {"u": 1, "v": 0}
+_PLACES = {"v": 0, "u": 1}  # W_v runs first
 
 
-class _Adapted(nn.Module):
-    """A float factor plus a low-rank change (LoRA), in proportion to the size of each row."""
+class _LoraFactor(nn.Module):
+    """A float factor plus a low-rank change, in proportion to the size of each row."""
 
     def __init__(self, factor: MatrixNet, generator: torch.Generator) -> None:
         super().__init__()
-        rows, columns = factor.matrix.rows, factor.matrix.columns
-        self.factor, self.sizes = factor, factor.dense().square().mean(1, keepdim=True).sqrt()
-        down = torch.randn(_ADAPTER_RANK, columns, generator=generator) / _ADAPTER_RANK**0.5
-        self.down, self.up = nn.Parameter(down, False), nn.Parameter(torch.zeros(rows, _ADAPTER_RANK), False)
+        self.factor = factor
+        self.row_sizes = factor.dense().square().mean(1, keepdim=True).sqrt()
+        down = torch.randn(_ADAPTER_RANK, factor.matrix.columns, generator=generator) / _ADAPTER_RANK**0.5
+        self.down = nn.Parameter(down, requires_grad=False)
+        self.up = nn.Parameter(torch.zeros(factor.matrix.rows, _ADAPTER_RANK), requires_grad=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        change = functional.linear(functional.linear(x, self.down.to(x.dtype)), (self.sizes * self.up).to(x.dtype))
+        latent = functional.linear(x, self.down.to(x.dtype))
+        change = functional.linear(latent, (self.row_sizes * self.up).to(x.dtype))
         return self.factor(x) + change
 
     def merged(self) -> MatrixNet:
-        weight = tensor(self.factor.describe().dense()) + self.sizes * self.up @ self.down
+        weight = tensor(self.factor.describe().dense()) + self.row_sizes * self.up @ self.down
         return MatrixNet(Matrix.from_floats(array(weight)), self.factor.dtype)
 
 
-def _chains(block: BlockNet) -> list[Any]:
+def _factor_pairs(block: BlockNet) -> list[Any]:
     segments: list[Any] = [segment for linear in block.linears.values() for segment in linear.segments]
     return [segment for segment in segments if len(segment) == 2]
 
 
 def _merge(place: int, block: BlockNet) -> None:
-    for chain in _chains(block):
-        chain[place] = chain[place].merged()
+    for pair in _factor_pairs(block):
+        pair[place] = pair[place].merged()
 
 
-def recover(decoder: Decoder, teacher: Teacher, windows: int, order: str, work: Workspace) -> Decoder:
+def recover(decoder: Decoder, data: TrainingData, windows: int, order: str, seed: int, work: Workspace) -> Decoder:
     """`order` is "uv" or "vu"."""
-    generator = seeded(teacher.seed)
+    generator = seeded(seed)
     for name in order:
-        student, place, adapters = Student(decoder), _PLACES[name], []
-        for chain in [chain for block in student.blocks for chain in _chains(block)]:
-            chain[place] = _Adapted(chain[place], generator)
-            adapters += [chain[place].up, chain[place].down]
-        train(student, teacher, adapters, math.ceil(windows / 2), f"Recovering W_{name}", work / name)
+        student = Student(decoder)
+        place = _PLACES[name]
+        adapters = []
+        for block in student.blocks:
+            for pair in _factor_pairs(block):
+                pair[place] = _LoraFactor(pair[place], generator)
+                adapters += [pair[place].up, pair[place].down]
+        train(student, data, math.ceil(windows / 2), f"Recovering W_{name}", work / name, adapters)
         decoder = student.store(work / name, partial(_merge, place))
     return decoder

@@ -9,8 +9,9 @@ from exporter.job import cluster
 from exporter.job.devices import fast_dtype
 from exporter.job.stored_blocks import StoredBlocks
 from exporter.job.workspace import Workspace
+from exporter.nn.block import BlockNet
 from exporter.nn.embedding import EmbeddingNet
-from exporter.nn.layers import BlockNet, LinearNet
+from exporter.nn.linear import LinearNet, Multiplier
 from runtime_cpu.ir.decoder import Decoder
 
 _WEIGHTS_SHARE = 0.5  # of the budget
@@ -18,70 +19,81 @@ _KEPT_PER_CHANNEL = 8  # copies of each matrix's output that autograd holds, rou
 
 
 class Student(nn.Module):
-    def __init__(self, decoder: Decoder, stock: bool = False) -> None:
+    def __init__(self, decoder: Decoder) -> None:
         super().__init__()
-        self.ends = EmbeddingNet(decoder, fast_dtype())
+        self.embedding = EmbeddingNet(decoder, fast_dtype())
         self.blocks = [BlockNet(decoder, index, fast_dtype()) for index in range(len(decoder.blocks))]
-        self.stack = nn.ModuleList(self.blocks)
-        self.frozen = (
-            {self.ends.embedding_transform, *(block.transforms["attended"] for block in self.blocks)}
-            if stock
-            else set()
-        )
-        """Gains for which a stock file has no place."""
-        self._resident, self._releasing = True, False
+        self._registered_blocks = nn.ModuleList(self.blocks)
+        self._keeps_activations = True
+        self._keeps_weights = True
 
-    def settle(self, budget: float, tokens: int) -> None:
+    def fit_in_memory(self, budget: float, tokens: int) -> None:
         """Keep everything if it fits. Otherwise each block's weights come and go, and its forward pass is repeated."""
-        matrices, size = [matrix for block in self.blocks for matrix in block.matrices()], fast_dtype().itemsize
-        weights = size * sum(net.matrix.rows * net.matrix.columns for net in matrices)
-        activations = size * tokens * _KEPT_PER_CHANNEL * sum(net.matrix.rows for net in matrices)
+        nets = [net for block in self.blocks for net in block.matrices()]
+        item_bytes = fast_dtype().itemsize
+        weight_bytes = item_bytes * sum(net.matrix.rows * net.matrix.columns for net in nets)
+        activation_bytes = item_bytes * tokens * _KEPT_PER_CHANNEL * sum(net.matrix.rows for net in nets)
         budget = _WEIGHTS_SHARE * cluster.mean(torch.tensor(float(budget))).item()
-        self._resident = weights + activations <= budget
-        self._releasing = weights > budget
-        if self._releasing and weights <= budget * cluster.world():
-            for net in matrices:
+        self._keeps_activations = weight_bytes + activation_bytes <= budget
+        self._keeps_weights = weight_bytes <= budget
+        if budget < weight_bytes <= budget * cluster.world():
+            for net in nets:
                 net.shard = cluster.shard(net.values)
                 net.release()
 
     def _run(self, block: BlockNet, hidden: Tensor) -> Tensor:
         hidden = block(hidden)
-        for net in block.matrices() if self._releasing else ():
-            net.release()
+        if not self._keeps_weights:
+            block.release()
         return hidden
 
     def forward(self, ids: Tensor) -> Tensor:
-        hidden = self.ends.embed(ids)
+        """What the head reads."""
+        hidden = self.embedding.embed(ids)
         for block in self.blocks:
             hidden = self._run(block, hidden)
-        return self.ends.features(hidden)
+        return self.embedding.features(hidden)
 
     def backpropagate(self, ids: Tensor, gradient_at: Callable[[Tensor], Tensor]) -> None:
         """`gradient_at` gives the loss's gradient at the head's input."""
-        if self._resident:
+        if self._keeps_activations:
             features = self(ids)
             features.backward(gradient_at(features.detach()))
             return
-        embedded = self.ends.embed(ids)
-        inputs = [embedded.detach()]
+        embedded = self.embedding.embed(ids)
+        residuals = [embedded.detach()]
         with torch.no_grad():
             for block in self.blocks:
-                inputs.append(self._run(block, inputs[-1]))
-        features = self.ends.features(above := inputs.pop().requires_grad_())
+                residuals.append(self._run(block, residuals[-1]))
+        output = residuals.pop().requires_grad_()
+        features = self.embedding.features(output)
         features.backward(gradient_at(features.detach()))
         for block in reversed(self.blocks):
-            self._run(block, below := inputs.pop().requires_grad_()).backward(above.grad)
-            above = below
+            hidden = residuals.pop().requires_grad_()
+            self._run(block, hidden).backward(output.grad)
+            output = hidden
         if embedded.requires_grad:
-            embedded.backward(above.grad)
+            embedded.backward(output.grad)
 
     def linears(self) -> list[LinearNet]:
         return [linear for block in self.blocks for linear in block.linears.values()]
 
+    def multipliers(self, free_gains: bool) -> list[Multiplier]:
+        """The scales and gains. Without `free_gains`, only those gains that a norm or a layer can absorb."""
+        frozen: set[nn.Module] = set()
+        if not free_gains:
+            frozen.add(self.embedding.embedding_transform)
+            for block in self.blocks:
+                unabsorbed = (group for group in block.config.groups if not block.config.absorbs_gain(group))
+                frozen.update(block.transforms[group.name] for group in unabsorbed)
+        return [module for module in self.modules() if isinstance(module, Multiplier) and module not in frozen]
+
     def store(self, work: Workspace, finish: Callable[[BlockNet], None] = lambda block: None) -> Decoder:
         """Ends the student: each block is finished, saved and dropped in turn."""
-        stored, self.stack = StoredBlocks(work, self.ends.decoder.config, len(self.blocks)), nn.ModuleList()
+        stored = StoredBlocks(work, self.embedding.decoder.config)
+        self._registered_blocks = nn.ModuleList()
         for index in range(len(stored)):
-            finish(block := self.blocks.pop(0))
+            block = self.blocks.pop(0)
+            finish(block)
             stored[index] = block.describe()
-        return self.ends.describe(stored)
+        return self.embedding.describe(stored)

@@ -14,11 +14,16 @@ from exporter.job.cluster import Tensors
 from exporter.job.devices import fast_dtype, here, seeded
 from exporter.job.memory import batches, in_batches, room
 from exporter.job.workspace import Workspace
-from exporter.nn.embedding import EmbeddingNet
-from exporter.nn.layers import BlockNet, normalize
+from exporter.nn.block import BlockNet, normalize
+from exporter.nn.embedding import EmbeddingNet, embed_windows
 from exporter.nn.sampling import draw
 from exporter.stats.moments import evenly, gram
+from runtime_cpu.ir.config import Group
 from runtime_cpu.ir.decoder import Decoder
+
+NORMED_KEYS = "keys"
+"""The name of the keys after their QK norm, beside the names of the layers."""
+_ROWS_OF_LOGITS = 256
 
 
 @dataclass(frozen=True)
@@ -28,81 +33,110 @@ class Trace:
     net: BlockNet
     windows: int
     inputs: Tensors
-    """By inlet."""
+    """By group."""
     gradients: Tensors
-    """At each linear layer's output, and as `keys` at the keys after their norm."""
+    """At each linear layer's output, and at NORMED_KEYS."""
     output: Tensor
 
 
-def backward_pass(
-    decoder: Decoder, windows: Tensor, work: Workspace, seed: int, keep: Callable[[Trace], Tensors]
-) -> Tensors:
-    """Saves `keep` of block i under the name i. Returns each token's mean probability, and the tables' Hessians."""
+@dataclass(frozen=True)
+class EmbeddingStatistics:
+    """An error e in token t's row costs about ½ shares[t] × eᵀ H e, where H is the sum of the Hessians that apply."""
 
-    def run() -> Tensors:
-        dtype, count, inputs = fast_dtype(), len(decoder.blocks), work / "inputs"
-        hidden = in_batches(EmbeddingNet(decoder, dtype).embed, windows)
-        for index in inputs.steps("Running the original", count, {"hidden": hidden}):
-            inputs.save(index, {"hidden": hidden})
+    shares: Tensor
+    """Each token's mean probability."""
+    embedding_hessian: Tensor
+    head_hessian: Tensor
+
+
+def backward_pass(
+    decoder: Decoder, windows: Tensor, work: Workspace, seed: int, summarize: Callable[[Trace], Tensors]
+) -> EmbeddingStatistics:
+    """Saves the summary of block i's trace in `work`, under the name i."""
+    dtype = fast_dtype()
+    count = len(decoder.blocks)
+    residuals = work / "inputs"
+
+    def forward_and_back() -> Tensors:
+        hidden = embed_windows(decoder, windows, dtype)
+        for index in residuals.steps("Running the original", count, {"hidden": hidden}):
+            residuals.save(index, {"hidden": hidden})
             in_batches(BlockNet(decoder, index, dtype), hidden, out=hidden)
-        inputs.save(count, {"hidden": hidden})
-        found = inputs.once(
-            "head", lambda: _at_head(EmbeddingNet(decoder, dtype), hidden, seeded(seed + cluster.rank()))
-        )
-        gradient = hidden.copy_(found.pop("gradient"))
+        residuals.save(count, {"hidden": hidden})
+
+        generator = seeded(seed + cluster.rank())
+        at_head = residuals.once("head", lambda: _backward_head(EmbeddingNet(decoder, dtype), hidden, generator))
+        gradient = hidden.copy_(at_head.pop("gradient"))
         for step in work.steps("Measuring sensitivity", count, {"gradient": gradient}):
             index = count - 1 - step
-            before, after = (inputs.load(at)["hidden"] for at in (index, index + 1))
-            work.save(index, keep(_through(BlockNet(decoder, index, dtype), before, after, gradient)))
-        slopes, gain = gradient.flatten(0, 1), EmbeddingNet(decoder, dtype).embedding_transform.value()
-        return {**found, "as_embedding": gram(slopes, evenly(slopes)) * gain * gain[:, None]}
+            before = residuals.load(index)["hidden"]
+            after = residuals.load(index + 1)["hidden"]
+            work.save(index, summarize(_backward_block(BlockNet(decoder, index, dtype), before, after, gradient)))
 
-    found = work.once("tables", run)
-    (work / "inputs").discard()
-    return {name: here(values) for name, values in found.items()}
+        rows = gradient.flatten(0, 1)
+        gain = EmbeddingNet(decoder, dtype).embedding_transform.value()
+        return {**at_head, "embedding_hessian": gram(rows, evenly(rows)) * gain * gain[:, None]}
+
+    saved = work.once("embedding", forward_and_back)
+    residuals.discard()
+    return EmbeddingStatistics(**{name: here(values) for name, values in saved.items()})
 
 
-def _at_head(ends: EmbeddingNet, hidden: Tensor, generator: torch.Generator) -> Tensors:
-    gradient, shares = room(hidden.shape, hidden.dtype), torch.zeros(ends.decoder.config.vocab)
-    for rows, slopes in zip(hidden.flatten(0, 1).split(256), gradient.flatten(0, 1).split(256), strict=True):
+def _backward_head(embedding: EmbeddingNet, hidden: Tensor, generator: torch.Generator) -> Tensors:
+    """The gradient of the cross-entropy against drawn tokens at the last residual, and the head's statistics."""
+    config = embedding.decoder.config
+    gradient = room(hidden.shape, hidden.dtype)
+    shares = torch.zeros(config.vocab)
+    row_batches = hidden.flatten(0, 1).split(_ROWS_OF_LOGITS)
+    gradient_batches = gradient.flatten(0, 1).split(_ROWS_OF_LOGITS)
+    for rows, row_gradients in zip(row_batches, gradient_batches, strict=True):
         rows = here(rows).detach().requires_grad_()
-        logits = ends.logits(ends.features(rows))
-        chances = logits.detach().softmax(-1)
-        shares += chances.new_ones(len(rows)) @ chances
-        drawn = draw(chances, generator)
-        chances[torch.arange(len(rows)), drawn] -= 1
-        slopes.copy_(torch.autograd.grad(logits, rows, chances)[0])
-    read = in_batches(lambda batch: ends.head_transform(normalize(batch, ends.decoder.config)), hidden).flatten(0, 1)
-    return {"gradient": gradient, "shares": cluster.mean(shares / shares.sum()), "as_head": gram(read, evenly(read))}
+        logits = embedding.logits(embedding.features(rows))
+        probabilities = logits.detach().softmax(-1)
+        shares += probabilities.new_ones(len(rows)) @ probabilities
+        drawn = draw(probabilities, generator)
+        probabilities[torch.arange(len(rows)), drawn] -= 1  # now the gradient at the logits
+        row_gradients.copy_(torch.autograd.grad(logits, rows, probabilities)[0])
+    features = in_batches(lambda batch: embedding.head_transform(normalize(batch, config)), hidden).flatten(0, 1)
+    return {
+        "gradient": gradient,
+        "shares": cluster.mean(shares / shares.sum()),
+        "head_hessian": gram(features, evenly(features)),
+    }
 
 
-def _through(net: BlockNet, hidden: Tensor, output: Tensor, gradient: Tensor) -> Trace:
+def _backward_block(net: BlockNet, hidden: Tensor, output: Tensor, gradient: Tensor) -> Trace:
     """Carries `gradient` from the block's output to its input, in place."""
     inputs: Tensors = {}
     gradients: Tensors = {}
     watched: Tensors = {}
 
-    def note(store: Tensors, name: str, values: Tensor) -> None:
+    def record(store: Tensors, name: str, values: Tensor) -> None:
         if name not in store:
             store[name] = room((len(hidden), *values.shape[1:]), net.dtype)
         store[name][rows] = values.detach()
 
-    def stage(inlet: str, source: Tensor, residual: Tensor) -> list[Tensor]:
-        note(inputs, inlet, source)
-        results = net.stage(inlet, source, residual)
-        watched.update(zip(net.config.readers[inlet], results, strict=True))
-        return results
+    def run_group(group: Group, x: Tensor, residual: Tensor) -> list[Tensor]:
+        record(inputs, group.name, x)
+        outputs = net.run_group(group, x, residual)
+        watched.update(zip(group.layers, outputs, strict=True))
+        return outputs
 
     def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        if net.config.head_norms:
-            watched["keys"] = keys
-        return net.attend(queries, keys, values)
+        if net.config.mixer.qk_norm:
+            watched[NORMED_KEYS] = keys
+        return net.mixer(queries, keys, values)
 
-    for rows, (batch, from_above) in batches(hidden, gradient):
+    for rows, (batch, output_gradient) in batches(hidden, gradient):
         batch = batch.detach().requires_grad_()
-        result = net(batch, stage, attend)
-        gradient[rows], *slopes = torch.autograd.grad(result, [batch, *watched.values()], from_above)
-        for name, slope in zip(watched, slopes, strict=True):
-            note(gradients, name, slope)
-    flat = [{name: values.flatten(0, 1) for name, values in store.items()} for store in (inputs, gradients)]
-    return Trace(net, len(hidden), flat[0], flat[1], output.flatten(0, 1))
+        result = net(batch, run_group, attend)
+        gradient[rows], *layer_gradients = torch.autograd.grad(result, [batch, *watched.values()], output_gradient)
+        for name, layer_gradient in zip(watched, layer_gradients, strict=True):
+            record(gradients, name, layer_gradient)
+    return Trace(
+        net,
+        len(hidden),
+        {name: values.flatten(0, 1) for name, values in inputs.items()},
+        {name: values.flatten(0, 1) for name, values in gradients.items()},
+        output.flatten(0, 1),
+    )

@@ -11,7 +11,8 @@ from exporter.job.devices import here, precise
 
 INPUT_DAMPING = OUTPUT_DAMPING = 0.1
 """Well above the customary 1%: small eigenvalues of sampled moments do not carry over to other text."""
-_CHUNK, _STRIP = 2048, 384
+_CHUNK = 2048  # tokens
+_STRIP = 384  # rows of a Gram matrix
 
 
 def _chunks(*inputs: Tensor) -> Iterator[Iterator[Tensor]]:
@@ -19,6 +20,7 @@ def _chunks(*inputs: Tensor) -> Iterator[Iterator[Tensor]]:
 
 
 def evenly(x: Tensor) -> Tensor:
+    """Equal weights for the tokens of x."""
     return torch.full([len(x)], 1 / len(x))
 
 
@@ -52,7 +54,7 @@ def average(x: Tensor, weights: Tensor, of: Callable[[Tensor], Tensor] = lambda 
     return cluster.mean(torch.stack([w @ of(rows.float()) for rows, w in _chunks(x, weights)]).sum(0))
 
 
-def energies(x: Tensor) -> Tensor:
+def squared_norms(x: Tensor) -> Tensor:
     """‖xₜ‖² for each token."""
     return torch.cat([torch.linalg.vector_norm(rows.float(), dim=1).square() for (rows,) in _chunks(x)])
 
@@ -70,17 +72,26 @@ class Moments:
         return cls(mean, gram(x, weights, mean))
 
     @property
-    def powers(self) -> Tensor:
+    def mean_squares(self) -> Tensor:
         """E xⱼ² for each channel."""
         return self.covariance.diagonal() + self.mean.square()
 
 
-def balance(powers: Tensor, demands: Tensor) -> Tensor:
+def scale_hessian(hessian: Tensor, gain: Tensor) -> Tensor:
+    """In place: from the second moment of x to that of gain ⊙ x."""
+    return hessian.mul_(gain).mul_(gain[:, None])
+
+
+def _floored_log(values: Tensor) -> Tensor:
+    floor = 1e-4 * values[values > 0].median().nan_to_num(1).item()
+    return precise(values).clamp(min=floor).log()
+
+
+def balancing_gain(mean_squares: Tensor, column_norms: Tensor) -> Tensor:
     """Gains s for which rounding both W / s and s ⊙ x hurts least.
 
-    `demands` are the columns' squared norms, which LDLQ wants even. `powers` are the input's mean squares, which
-    int8 activations want even. The exponents are a measured compromise.
+    LDLQ wants the columns' squared norms even, and int8 activations want the input's mean squares even.
+    The exponents are a measured compromise.
     """
-    powers, demands = (precise(v).clamp(min=1e-4 * v[v > 0].median().nan_to_num(1).item()) for v in (powers, demands))
-    logs = 0.4 * demands.log() - 0.1 * powers.log()
+    logs = 0.4 * _floored_log(column_norms) - 0.1 * _floored_log(mean_squares)
     return (logs - logs.mean()).clamp(-5, 5).exp().half().float()

@@ -10,10 +10,11 @@ from torch import Tensor
 from exporter.job.cluster import Tensors
 from exporter.job.devices import here, precise
 from exporter.models.layout import Form
-from exporter.nn.layers import BlockNet
-from exporter.stats.moments import INPUT_DAMPING, OUTPUT_DAMPING, Moments, balance
+from exporter.nn.block import BlockNet
+from exporter.stats.moments import INPUT_DAMPING, OUTPUT_DAMPING, Moments, balancing_gain, scale_hessian
 from exporter.stats.svd import whitened_svd
 from quant.solvers.ldlq import damp
+from runtime_cpu.ir.config import Group
 
 
 def typical_eigenvalue(hessian: Tensor) -> float:
@@ -22,7 +23,7 @@ def typical_eigenvalue(hessian: Tensor) -> float:
 
 
 @dataclass(frozen=True)
-class Measured:
+class LayerLoss:
     """Entry r of each list is for rank r + 1. Rounding costs are per unit of a format's squared error."""
 
     dropped: list[float]
@@ -37,34 +38,39 @@ class Measured:
         return self.dropped[last] + error * self.rounding_factors[last]
 
 
-def column_demands(weights: Tensors, weightings: Tensors) -> Tensor:
+def column_importance(weights: Tensors, output_hessians: Tensors) -> Tensor:
     """How much the layers that share an input depend on each of its channels."""
-    return torch.stack([here(weightings[name].diagonal()) @ weight.square() for name, weight in weights.items()]).sum(0)
+    by_layer = [here(output_hessians[name].diagonal()) @ weight.square() for name, weight in weights.items()]
+    return torch.stack(by_layer).sum(0)
 
 
 def prediction_jobs(
-    net: BlockNet, inlet: str, moments: Moments, weightings: Tensors
+    net: BlockNet, group: Group, moments: Moments, output_hessians: Tensors
 ) -> dict[str, Callable[[], Tensors]]:
-    """For each layer that reads the inlet, the work that gives the rows of its `Measured`."""
+    """For each layer of the group, the work that gives the rows of its `LayerLoss`."""
 
-    def weight(name: str) -> Tensor:
-        return net.linears[name].dense() * net.transforms[inlet].value()
+    def weight_of(name: str) -> Tensor:
+        return net.linears[name].dense() * net.transforms[group.name].value()
 
-    names = net.config.readers[inlet]
-    gain = balance(moments.powers, column_demands({name: weight(name) for name in names}, weightings))
-    inputs = damp(moments.covariance.mul_(gain).mul_(gain[:, None]), INPUT_DAMPING)
-    per_input = cache(partial(typical_eigenvalue, inputs))
+    importance = column_importance({name: weight_of(name) for name in group.layers}, output_hessians)
+    gain = balancing_gain(moments.mean_squares, importance)
+    input_hessian = damp(scale_hessian(moments.covariance, gain), INPUT_DAMPING)
+    input_eigenvalue = cache(partial(typical_eigenvalue, input_hessian))
 
-    def job(name: str) -> Tensors:
-        balanced, outputs = weight(name) / gain, damp(weightings[name], OUTPUT_DAMPING)
-        per_output, factors = typical_eigenvalue(outputs), whitened_svd(balanced, inputs, outputs)
+    def predict(name: str) -> Tensors:
+        weight = weight_of(name) / gain
+        output_hessian = damp(output_hessians[name], OUTPUT_DAMPING)
+        output_eigenvalue = typical_eigenvalue(output_hessian)
+        factors = whitened_svd(weight, input_hessian, output_hessian)
         energies = precise(factors.energies)
-        logs = (energies + 1e-7 * energies[0] + 1e-30).log()
-        per_latent = (logs.cumsum(0) / torch.arange(1, len(energies) + 1) / 2).exp()
-        sizes = per_output * factors.up.square().sum(0) + per_input() * factors.down.square().sum(1)
-        whole = torch.full_like(energies, balanced.square().sum().item() * per_input() * per_output)
-        return {
-            f"{name}.losses": torch.stack([energies.sum() - energies.cumsum(0), per_latent * sizes.cumsum(0), whole])
-        }
+        dropped = energies.sum() - energies.cumsum(0)
 
-    return {name: partial(job, name) for name in names}
+        # Between the factors, both Hessians are diag(σ), whose typical eigenvalue depends on the rank.
+        logs = (energies + 1e-7 * energies[0] + 1e-30).log()
+        latent_eigenvalue = (logs.cumsum(0) / torch.arange(1, len(energies) + 1) / 2).exp()
+        sizes = output_eigenvalue * factors.up.square().sum(0) + input_eigenvalue() * factors.down.square().sum(1)
+        rounding_factors = latent_eigenvalue * sizes.cumsum(0)
+        rounding_whole = weight.square().sum().item() * input_eigenvalue() * output_eigenvalue
+        return {name: torch.stack([dropped, rounding_factors, torch.full_like(energies, rounding_whole)])}
+
+    return {name: partial(predict, name) for name in group.layers}

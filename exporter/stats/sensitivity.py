@@ -1,80 +1,100 @@
 """Measure how much the model's predictions depend on each layer's outputs.
 
 An error E in a weight matrix costs about ½ tr(G E H Eᵀ) nats a token, where H is the covariance of the inputs and G
-that of the gradients.
+that of the gradients: the input and the output Hessian.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from functools import partial
+from typing import Self
 
 from torch import Tensor
 
-from exporter.allocate.planning import LossModel
 from exporter.job import cluster
 from exporter.job.cluster import Tensors
 from exporter.job.workspace import Workspace
-from exporter.stats.backward import Trace, backward_pass
-from exporter.stats.moments import Moments, energies, gram
-from exporter.stats.prediction import Measured, prediction_jobs
+from exporter.stats.backward import NORMED_KEYS, EmbeddingStatistics, Trace, backward_pass
+from exporter.stats.losses import LayerLosses
+from exporter.stats.moments import Moments, gram, squared_norms
+from exporter.stats.prediction import LayerLoss, prediction_jobs
 from runtime_cpu.ir.decoder import Decoder
 
 _USUAL_SIZES = 4  # times the median
 
 
 @dataclass(frozen=True)
-class TableSensitivity:
-    """An error e in token t's row costs about ½ shares[t] × eᵀ M e, where M is the sum of those that apply."""
+class BlockStatistics:
+    token_weights: Tensors = field(default_factory=dict)
+    """For each group, how much each calibration token counts. They sum to 1."""
+    output_hessians: Tensors = field(default_factory=dict)
+    """G for each linear layer, and for NORMED_KEYS."""
+    losses: Tensors = field(default_factory=dict)
+    """For each linear layer, the rows of its `LayerLoss`."""
 
-    shares: Tensor
-    as_embedding: Tensor
-    as_head: Tensor
+    def flatten(self) -> Tensors:
+        return {f"{kind}/{name}": values for kind, own in vars(self).items() for name, values in own.items()}
+
+    @classmethod
+    def unflatten(cls, tensors: Tensors) -> Self:
+        kinds: dict[str, Tensors] = {each.name: {} for each in fields(cls)}
+        for key, values in tensors.items():
+            kind, _, name = key.partition("/")
+            kinds[kind][name] = values
+        return cls(**kinds)
 
 
 @dataclass(frozen=True)
-class Sensitivity:
-    decoder: Decoder
-    work: Workspace
-    table: TableSensitivity
+class Statistics:
+    block_count: int
+    embedding: EmbeddingStatistics
+    _work: Workspace
 
-    def block(self, index: int) -> Tensors:
-        """G for each linear layer, and for each inlet the weights of the tokens, which sum to 1. On the CPU."""
-        return self.work.load(index)
+    def for_block(self, index: int) -> BlockStatistics:
+        """Mapped from disk, on the CPU."""
+        return BlockStatistics.unflatten(self._work.load(index))
 
-    def losses(self) -> list[dict[str, LossModel]]:
-        names = self.decoder.config.shapes(self.decoder.config.full_cache)
-        blocks = map(self.block, range(len(self.decoder.blocks)))
-        return [{name: Measured(*found[f"{name}.losses"].tolist()) for name in names} for found in blocks]
+    def layer_losses(self) -> LayerLosses:
+        blocks = map(self.for_block, range(self.block_count))
+        return [{name: LayerLoss(*rows.tolist()) for name, rows in block.losses.items()} for block in blocks]
 
 
-def measure(decoder: Decoder, windows: Tensor, work: Workspace, seed: int, predict: bool = True) -> Sensitivity:
-    """Without `predict`, there are no `losses`."""
-    tables = backward_pass(decoder, windows, work, seed, partial(_summarize, predict=predict))
-    return Sensitivity(decoder, work, TableSensitivity(**tables))
+def measure(decoder: Decoder, windows: Tensor, work: Workspace, seed: int, predict: bool = True) -> Statistics:
+    """Without `predict`, there are no losses for a planner."""
+    embedding = backward_pass(decoder, windows, work, seed, partial(_summarize, predict=predict))
+    return Statistics(len(decoder.blocks), embedding, work)
 
 
 def _summarize(trace: Trace, predict: bool) -> Tensors:
-    found, jobs, config = Tensors(), dict[str, Callable[[], Tensors]](), trace.net.config
-    for inlet, names in config.readers.items():
-        source = trace.inputs.pop(inlet)
-        sizes = energies(source)
-        found[inlet] = weights = _token_weights([trace.gradients[name] for name in names], sizes, trace.windows)
-        for name in (*names, *["keys"] * ("k" in names and config.head_norms)):
-            found[name] = _weighting(trace.gradients.pop(name), sizes / (weights @ sizes + 1e-30))
+    statistics = BlockStatistics()
+    jobs: dict[str, Callable[[], Tensors]] = {}
+    for group in trace.net.config.groups:
+        x = trace.inputs.pop(group.name)
+        sizes = squared_norms(x)
+        weights = _token_weights([trace.gradients[name] for name in group.layers], sizes, trace.windows)
+        statistics.token_weights[group.name] = weights
+        names = list(group.layers)
+        if "k" in names and NORMED_KEYS in trace.gradients:
+            names.append(NORMED_KEYS)
+        relative_sizes = sizes / (weights @ sizes + 1e-30)
+        for name in names:
+            statistics.output_hessians[name] = _output_hessian(trace.gradients.pop(name), relative_sizes)
         if predict:
-            jobs |= prediction_jobs(trace.net, inlet, Moments.of(source, weights), found)
-    costs = [rows * columns for name, (rows, columns) in config.shapes(config.full_cache).items() if name in jobs]
-    for result in cluster.share(list(jobs.values()), costs):
-        found |= result
-    return found
+            jobs |= prediction_jobs(trace.net, group, Moments.of(x, weights), statistics.output_hessians)
+    shapes = trace.net.config.shapes()
+    costs = [shapes[name][0] * shapes[name][1] for name in jobs]
+    for losses in cluster.share(list(jobs.values()), costs):
+        statistics.losses.update(losses)
+    return statistics.flatten()
 
 
-def _weighting(gradient: Tensor, input_sizes: Tensor) -> Tensor:
+def _output_hessian(gradient: Tensor, input_sizes: Tensor) -> Tensor:
     """G, scaled so that tr G × tr H is the mean of ‖g‖² ‖x‖². Its shape comes from the gradients' directions alone,
     because their sizes have so heavy a tail that a few tokens would decide it."""
-    sizes = energies(gradient)
+    sizes = squared_norms(gradient)
     weights = input_sizes / (sizes + 0.01 * sizes.median() + 1e-30)
-    return gram(gradient, weights * ((input_sizes @ sizes) / (len(sizes) * weights @ sizes + 1e-30)))
+    scale = (input_sizes @ sizes) / (len(sizes) * weights @ sizes + 1e-30)
+    return gram(gradient, weights * scale)
 
 
 def _token_weights(gradients: list[Tensor], input_sizes: Tensor, windows: int) -> Tensor:
@@ -85,7 +105,7 @@ def _token_weights(gradients: list[Tensor], input_sizes: Tensor, windows: int) -
     even = (_USUAL_SIZES * input_sizes.median() / input_sizes).nan_to_num(1).clamp(1e-12, 1)
     total = len(gradients) * even / even.sum()
     for gradient in gradients:
-        sizes = (energies(gradient) + 1e-30).view(windows, -1)
+        sizes = (squared_norms(gradient) + 1e-30).view(windows, -1)
         sizes = sizes.sqrt() * sizes.mean(0).sqrt()  # blended with its position's, for less noise
         total += sizes.flatten() / sizes.sum()
     return total / total.sum()

@@ -29,8 +29,10 @@ def whitened_svd(weight: Tensor, inputs: Tensor, outputs: Tensor, rank: int | No
     lower = torch.linalg.cholesky(outputs)
     weighted = linear(weight.to(lower.dtype).mT, lower.mH).mT
     energies, basis = torch.linalg.eigh(linear(linear(weighted, inputs.conj()), weighted.conj()))
-    energies, basis = energies.flip(-1).clamp(min=0), basis.flip(-1)[..., :rank]
+    energies = energies.flip(-1).clamp(min=0)
+    basis = basis.flip(-1)[..., :rank]
     # The floor only shares a component's size between the two factors; it does not change their product.
     roots = (energies[..., :rank] + 1e-6 * energies.mean(-1, keepdim=True) + 1e-30) ** 0.25
     up = torch.linalg.solve_triangular(lower.mH, basis * roots[..., None, :], upper=True)
-    return Factors(up, times((basis / roots[..., None, :]).mH, weighted), energies)
+    down = times((basis / roots[..., None, :]).mH, weighted)
+    return Factors(up, down, energies)

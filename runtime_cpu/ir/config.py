@@ -121,6 +121,10 @@ class BlockConfig:
         """In the order in which they run."""
         return *self.mixer.groups, *self.feed_forward.groups
 
+    def absorbs_gain(self, group: Group) -> bool:
+        """Whether a gain on the group's input can be folded into a norm, or into the rows of layer `up`."""
+        return group.reads_residual or group in self.feed_forward.groups
+
     def shapes(self, cache: CacheShape | None = None) -> Shapes:
         """With a full cache, unless another is given."""
         return self.mixer.shapes(self.hidden, cache) | self.feed_forward.shapes(self.hidden)

@@ -4,11 +4,12 @@ import torch
 from exporter.compress.cache_projection import project_cache
 from exporter.compress.layer_fitting import fit_segments
 from exporter.models.layout import Form
-from exporter.nn.attention import key_blends
+from exporter.nn.attention import key_projection
 from exporter.nn.sampling import draw
 from exporter.stats.moments import gram
 from exporter.stats.svd import whitened_svd
 from quant.formats import FLOAT16, FORMATS
+from quant.solvers.ldlq import damp
 from runtime_cpu.ir.config import CacheShape
 from tests.tiny import CONFIG
 
@@ -41,7 +42,9 @@ def test_dead_channels_and_too_few_tokens_still_give_useful_factors(name, most):
     torch.manual_seed(0)
     weight, x = torch.randn(96, 128), torch.randn(128, 12)
     x[::3], weight[5] = 0, 0
-    ((first, second),) = fit_segments(weight, Form(FORMATS[name], 64), x @ x.T, torch.eye(96), torch.randn(64).sign())
+    ((first, second),) = fit_segments(
+        weight, Form(FORMATS[name], 64), damp(x @ x.T, 0.1), torch.eye(96), torch.randn(64).sign()
+    )
     error = (weight - torch.tensor(second.dense() @ first.dense())) @ x
     assert error.square().sum() < most * (weight @ x).square().sum()
 
@@ -54,12 +57,12 @@ def test_gram_matches_the_plain_product():
 def projected(width):
     torch.manual_seed(0)
     moments = [{name: (y := correlated(64, 300).float()) @ y.T for name in "kv"} for _ in range(2)]
-    return project_cache(CONFIG, CacheShape(2, width), *moments, FLOAT16)
+    return project_cache(CONFIG.attention, CacheShape(2, width), *moments, FLOAT16)
 
 
 def test_a_cache_of_full_width_loses_nothing():
     latent, projections = projected(32)
-    expansion = key_blends(torch.tensor(latent.mix), torch.tensor(latent.pairs), latent.heads, CONFIG).T
+    expansion = key_projection(torch.tensor(latent.mix), torch.tensor(latent.pairs), latent.heads, 16).T
     assert torch.allclose(expansion, projections["k"].up, atol=1e-6)
     for projection in projections.values():
         assert torch.allclose(projection.up @ projection.down, torch.eye(64), atol=1e-3)
@@ -67,8 +70,11 @@ def test_a_cache_of_full_width_loses_nothing():
 
 def test_key_projection_commutes_with_rope():
     keys = projected(16)[1]["k"]
-    turns = [torch.tensor([[a.cos(), -a.sin()], [a.sin(), a.cos()]]) for a in 37 * torch.tensor(CONFIG.frequencies)]
-    rope, projector = torch.block_diag(*turns * CONFIG.kv_heads), keys.up @ keys.down
+    turns = [
+        torch.tensor([[a.cos(), -a.sin()], [a.sin(), a.cos()]])
+        for a in 37 * torch.tensor(CONFIG.attention.rope.frequencies)
+    ]
+    rope, projector = torch.block_diag(*turns * CONFIG.attention.kv_heads), keys.up @ keys.down
     assert torch.linalg.matrix_rank(projector, rtol=1e-4) == 32
     assert torch.allclose(rope @ projector, projector @ rope, atol=1e-4)
 

@@ -1,6 +1,7 @@
 """Each published method's defining property, and the evidence that users get."""
 
 import json
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -10,14 +11,15 @@ import torch
 import transformers
 
 import runtime_cpu
-from exporter.allocate.planning import Shape, plan_ratio, proportional_losses
+from exporter.allocate.by_ratio import plan_by_ratio
+from exporter.allocate.menus import proportional_losses
+from exporter.allocate.shape import ModelShape
 from exporter.compress.layer_fitting import factor
-from exporter.compress.methods import METHODS, block_score, definite, importance
+from exporter.compress.methods import METHODS, BlockImportance, definite, measure_importance
 from exporter.evaluate.tasks import run_tasks
 from exporter.job.options import Options
 from exporter.job.workspace import Workspace
 from exporter.models.source import open_source
-from exporter.stats.backward import backward_pass
 from runtime_cpu.io.gguf_file import read_gguf
 from runtime_cpu.ir.flat_config import FlatConfig
 from targets.bench.latency import logit_error
@@ -27,7 +29,7 @@ from tests.exporter.test_cli import figures
 
 def residual(method, weight, x, rows=None):
     outputs = torch.eye(len(weight)) if rows is None else rows.diag()
-    up, down = factor(weight, definite(METHODS[method].inputs(x)), outputs.double(), 16)
+    up, down = factor(weight, definite(METHODS[method].column_weighting(x)), outputs.double(), 16)
     return weight - (up @ down).float()
 
 
@@ -56,12 +58,10 @@ def test_each_weighting_wins_in_its_own_norm(layer):
 
 def test_dipsvd_gives_a_more_sensitive_block_more_rank_within_the_budget():
     config = FlatConfig(576, 1536, 9, 3, 64, 1024, 128, 1e-5, 0.125, (1.0,) * 32).with_blocks(4)
-    measured = [
-        {"sensitivity": torch.tensor(value), "effective_rank": torch.tensor(300.0)} for value in (1, 4.0, 2, 0.5)
-    ]
-    shape, shapes = Shape(config, 4, True), config.shapes(config.full_cache)
-    losses = proportional_losses(shape, list(map(block_score, measured)), 0.6)
-    layout = plan_ratio(shape, Options(method="dipsvd", ratio=0.4, kv_ratio=0, bits=2), losses)
+    scores = [BlockImportance({}, sensitivity, 300).score for sensitivity in (1, 4, 2, 0.5)]
+    shapes = config.blocks[0].shapes()
+    budget = Options(method="dipsvd", ratio=0.4, kv_ratio=0, bits=2, codebook="e8p").budget()
+    layout = plan_by_ratio(ModelShape(config, True), budget, proportional_losses(config, scores, 0.6))
     kept = [sum(form.parameters(*shapes[name]) for name, form in forms.items()) for forms in layout.blocks]
     assert kept[1] > kept[2] > kept[0] > kept[3]
     assert sum(kept) == pytest.approx(0.6 * 4 * sum(rows * columns for rows, columns in shapes.values()), rel=0.01)
@@ -73,8 +73,8 @@ def test_importance_follows_what_a_layer_can_change(checkpoint, tmp_path):
     blocks = list(original.blocks)
     blocks[1].transforms["gated"].gain[:80] = 0
     windows = torch.tensor([tiny.token_ids(64, seed) for seed in range(4)])
-    backward_pass(type(original)(**vars(original) | {"blocks": blocks}), windows, Workspace(tmp_path), 0, importance)
-    rows = Workspace(tmp_path).load(1)["up"]
+    importance = measure_importance(replace(original, blocks=blocks), windows, Workspace(tmp_path), 0)
+    rows = importance(1).row_fisher["up"]
     assert rows[:80].max() == 0 < rows[80:].min()
 
 

@@ -13,7 +13,8 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 import runtime_cpu
-from exporter import compression
+from exporter import pipeline
+from exporter.allocate import planner
 from runtime_cpu import InputError
 from runtime_cpu.loading import inspect
 from targets.bench.latency import logit_error
@@ -31,7 +32,7 @@ def test_a_recovered_folder_has_the_gguf_logits_and_exports_without_recovery(exp
     hf, gguf = export(target=["hf", "gguf"], bits=16, effort="standard")["outputs"]
     wanted = runtime_cpu.load(gguf["path"]).logits(IDS)
     assert logit_error(tiny.transformers_logits(hf["path"], IDS), wanted) < 0.002
-    monkeypatch.delattr(compression, "recover")
+    monkeypatch.delattr(pipeline, "recover")
     assert (
         logit_error(runtime_cpu.load(export(hf["path"], bits=16, effort="standard")["path"]).logits(IDS), wanted)
         < 0.002
@@ -101,6 +102,6 @@ def test_inspect_reads_no_weights_and_damage_is_named(folder, tmp_path):
 
 
 def test_size_is_advised_only_where_it_is_accepted(export, monkeypatch):
-    monkeypatch.setattr(compression, "_WORTH_ADVISING", 0)
+    monkeypatch.setattr(planner, "_WORTH_ADVISING", 0)
     assert "--size" in export(bits=16)["advice"]
     assert export(target="hf", ratio=0.2)["advice"] is None
