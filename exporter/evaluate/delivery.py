@@ -24,7 +24,6 @@ def deliver(
     notes: dict[str, Any],
 ) -> Figures:
     """Returns the export's summary, with `notes` at its top level. The outputs and the report arrive together."""
-    notes = notes if isinstance(notes, dict) else {"advice": notes}  # TRANSITIONAL
     with work.scratch("drafts") as scratch, ExitStack() as cleanup:
         drafts = {name: scratch / name for name in paths}
         results = [_write_and_score(name, bundles[name], draft, scorer) for name, draft in drafts.items()]

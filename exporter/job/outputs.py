@@ -166,12 +166,3 @@ def is_report(path: Path) -> bool:
 
 def _checksum_line(body: bytes) -> bytes:
     return f"<!-- svdllm-export report, SHA-256 {hashlib.sha256(body).hexdigest()} -->".encode()
-
-
-# TRANSITIONAL: until the pipeline calls check_outputs.
-def check_free(paths: dict[str, Path], overwrite: bool) -> None:
-    check_outputs(paths, None, overwrite, [], 0)
-
-
-def check_report(options: Options, paths: dict[str, Path]) -> None:
-    check_outputs(paths, None if options.report is None else user_path(options.report), options.overwrite, [], 0)
