@@ -38,13 +38,11 @@ def read_vocabulary(folders: Sequence[Path], hf_config: PreTrainedConfig) -> Voc
         "or the resized embedding was not saved",
     )
 
-    declared = [*_declared_stop_ids(folders), hf_config.eos_token_id, tokenizer.eos_token_id]
-    stop_ids = [token for ids in declared for token in (ids if isinstance(ids, list) else [ids])]
-    stop_ids = [token for token in stop_ids if isinstance(token, int) and 0 <= token < vocab]
+    stop_ids = _stop_ids(folders, hf_config.eos_token_id, tokenizer.eos_token_id)
     template = tokenizer.chat_template
     return Vocabulary(
         backend.to_str(),
-        tuple(dict.fromkeys(stop_ids)),
+        tuple(token for token in stop_ids if 0 <= token < vocab),
         template.get("default") if isinstance(template, dict) else template,
         {key: token for key, token in tokenizer.special_tokens_map.items() if isinstance(token, str)},
     )
@@ -64,7 +62,11 @@ def _apply_chat_settings(tokenizer: Any, folder: Path) -> None:
         tokenizer.chat_template = (folder / "chat_template.jinja").read_text(encoding="utf-8")
 
 
-def _declared_stop_ids(folders: Sequence[Path]) -> list[object]:
-    """Each is an id, a list of them, or None."""
+def _stop_ids(folders: Sequence[Path], *others: object) -> list[int]:
+    """Those in the folders' configs, then `others`. Each setting is an id, a list of them, or None."""
     paths = [folder / name for folder in folders for name in ("generation_config.json", "config.json")]
-    return [read_json(path).get("eos_token_id") for path in paths if path.is_file()]
+    settings = [read_json(path).get("eos_token_id") for path in paths if path.is_file()]
+    ids = []
+    for setting in (*settings, *others):
+        ids += setting if isinstance(setting, list) else [setting]
+    return list(dict.fromkeys(token for token in ids if isinstance(token, int)))
