@@ -1,7 +1,7 @@
 """svdllm eval"""
 
 from dataclasses import asdict
-from pathlib import Path
+from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -11,13 +11,20 @@ from exporter.cli.shared import File, Json, Rows, Threads, show
 from runtime_cpu.errors import require
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
     from exporter.evaluate.quality import Logits
     from runtime_cpu.model import Model
+    from runtime_cpu.text.vocabulary import Vocabulary
+
+_REFERENCE_TOKENS = 1 << 15  # run through the original at once, which bounds the RAM for its activations
 
 
 def command(
     file: File,
-    text: Annotated[Path | None, Option(help="A UTF-8 text file to score.", show_default=False)] = None,
+    text: Annotated[
+        str | None, Option(help="Text to score: a text or data file, a folder or a hub dataset.", show_default=False)
+    ] = None,
     reference: Annotated[str | None, Option(help="The original, or another export, to compare with on it.")] = None,
     tasks: Annotated[list[str] | None, Option(help="lm-eval task names or YAML files, with commas between.")] = None,
     limit: Annotated[int | None, Option(help="Only the first N examples of each task.")] = None,
@@ -30,54 +37,71 @@ def command(
     require(text or tasks, "give --text, --tasks, or both")
     require(text or not reference, "--reference needs --text")
     require(limit is None or (tasks and limit > 0), "--limit must be positive, and goes with --tasks")
-    from exporter.evaluate.quality import compare, logits_of, perplexity, text_windows
-    from exporter.job.reading import read_text
+    task_names = [name.strip() for given in tasks or [] for name in given.split(",") if name.strip()]
+    require(task_names or not tasks, "--tasks names no task")
 
     figures: dict[str, Any] = {}
     if text:
-        model = runtime_cpu.load(file, threads, context)
-        cut = text_windows(model, read_text(text), context, windows)
-        if reference:
-            figures = asdict(compare(logits_of(model, cut), cut, _reference_logits(reference, model, cut)))
-        figures = (figures or {"perplexity": perplexity(model, cut)}) | {"windows": len(cut), "context": context}
-    if tasks:
+        figures |= _score_text(runtime_cpu.load(file, threads, context), text, reference, context, windows)
+    if task_names:
         from exporter.evaluate.tasks import run_tasks
 
-        names = [name.strip() for given in tasks for name in given.split(",") if name.strip()]
-        figures["tasks"] = run_tasks(runtime_cpu.load(file, threads), names, limit)
+        figures["tasks"] = run_tasks(runtime_cpu.load(file, threads), task_names, limit)
     show(figures, as_json, _rows(figures))
 
 
-def _reference_logits(reference: str, model: Model, windows: list[list[int]]) -> Logits:
+def _score_text(model: Model, text: str, reference: str | None, context: int, count: int | None) -> dict[str, Any]:
+    from exporter.evaluate.quality import compare, logits_of, perplexity, read_windows
+
+    windows, summary = read_windows(model, text, context, count)
+    if reference:
+        reference_logits = _reference_logits(reference, model, windows)
+        scores = asdict(compare(logits_of(model, windows), windows, reference_logits))
+    else:
+        scores = {"perplexity": perplexity(model, windows)}
+    return {**scores, "windows": len(windows), "context": context, "data": summary}
+
+
+def _reference_logits(reference: str, model: Model, windows: NDArray) -> Logits:
     from exporter.evaluate.quality import logits_of
+    from runtime_cpu.io.files import user_path
     from runtime_cpu.loading import is_export
 
-    def check(size: int, vocabulary: Any) -> None:
-        sample = model.decode(windows[0])
+    def check_vocabulary(size: int, vocabulary: Vocabulary) -> None:
+        sample = model.decode(windows[0].tolist())
         same = size == model.engine.vocab and vocabulary.encode(sample) == model.encode(sample)
         require(same, f"{reference} has another vocabulary, so its predictions cannot be compared")
 
-    if is_export(Path(reference)):
+    if is_export(user_path(reference)):
         other = runtime_cpu.load(reference, model.engine.threads, model.engine.context)
-        check(other.engine.vocab, other.vocabulary)
+        check_vocabulary(other.engine.vocab, other.vocabulary)
         return logits_of(other, windows)
+
     import torch
 
     from exporter.evaluate.verification import Predictions
     from exporter.models.source import open_source
 
+    context = windows.shape[1]
     source = open_source(reference)
-    check(source.config.vocab, source.vocabulary)
-    require(len(windows[0]) <= source.config.max_positions, f"--context is longer than {reference} allows")
-    return Predictions(source.read(), torch.tensor(windows), "Running the reference")
+    check_vocabulary(source.config.vocab, source.vocabulary)
+    require(context <= source.config.max_positions, f"--context is longer than {reference} allows")
+    original = source.read()
+    batch_size = max(1, _REFERENCE_TOKENS // context)
+
+    @lru_cache(maxsize=1)
+    def predictions(batch: int) -> Predictions:
+        ids = torch.tensor(windows[batch * batch_size : (batch + 1) * batch_size], dtype=torch.int64)
+        return Predictions(original, ids, label="")
+
+    return lambda index: predictions(index // batch_size)(index % batch_size)
 
 
 def _rows(figures: dict[str, Any]) -> Rows:
     if "perplexity" in figures:
-        yield (
-            "Perplexity",
-            f"{figures['perplexity']:.3f} over {figures['windows']} windows of {figures['context']} tokens",
-        )
+        scored = f"{figures['windows']} windows of {figures['context']} tokens"
+        yield "Text", figures["data"]["description"]
+        yield "Perplexity", f"{figures['perplexity']:.3f} over {scored}"
     if "kl_divergence" in figures:
         yield "Reference", f"{figures['original_perplexity']:.3f}"
         yield "KL divergence", f"{figures['kl_divergence']:.4f}"

@@ -3,25 +3,29 @@
 import random
 import re
 from dataclasses import dataclass
-from itertools import chain
+from itertools import batched, chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from exporter.data.passages import PIECE, Passage, read_passages
+from exporter.data.passages import MAX_CHARACTERS, Passage, read_passages
+from exporter.data.summary import Summary, Tally
+from exporter.data.tokens import encode_separately
 from exporter.job.devices import seeded
 from exporter.job.options import EFFORTS, Location
-from runtime_cpu.errors import InputError, require
+from runtime_cpu.errors import require
+from runtime_cpu.io.files import user_path
 from runtime_cpu.ir.config import Config
 from runtime_cpu.text.vocabulary import Vocabulary
 
 WINDOW = 512
 HELD_OUT_WINDOWS = 8
 MIN_TOKENS = 128
-_MOST_CHARACTERS = 1024 * PIECE  # more is sampled
-_AT_ONCE = 64
-_CHAT_EVERY, _MOST_USED = 8, max(effort.steps for effort in EFFORTS.values())
+_SAMPLE_CHARACTERS = 1 << 23
+_CHAT_EVERY = 8  # windows
+_MOST_WINDOWS_USED = max(effort.steps for effort in EFFORTS.values())
+_SENTENCE = re.compile(r".+?(?:[.!?]\s|[。！？\n]|$)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -30,56 +34,69 @@ class Corpus:
 
     training: Tensor
     held_out: Tensor
+    summary: Summary
 
 
-def split(windows: Tensor, seed: int) -> Corpus:
+def split(windows: Tensor, seed: int, summary: Summary | None = None) -> Corpus:
+    """Shuffle the windows and hold some out. Without a summary, they are taken to be the model's own writing."""
     held_out = min(HELD_OUT_WINDOWS, max(1, len(windows) // 4))
     shuffled = windows[torch.randperm(len(windows), generator=seeded(seed))]
-    return Corpus(shuffled[held_out:], shuffled[:held_out])
+    summary = summary or Tally("the model's own writing").report(windows.numel())
+    return Corpus(shuffled[held_out:], shuffled[:held_out], summary)
 
 
 def read_corpus(source: Location, vocabulary: Vocabulary, config: Config, seed: int) -> Corpus:
-    passages = read_passages(source)
-    excess = sum(len(str(passage)) for passage in passages) / _MOST_CHARACTERS
-    if excess > 1:
-        passages = random.Random(seed).sample(passages, max(1, round(len(passages) / excess)))
-    texts, parts = [_text(passage, source, vocabulary) for passage in passages], [np.zeros(0, np.int64)]
-    for at in range(0, len(texts), _AT_ONCE):
-        encodings = vocabulary.tokenizer.encode_batch_fast(texts[at : at + _AT_ONCE], add_special_tokens=False)
-        parts.append(np.fromiter(chain.from_iterable(encoding.ids for encoding in encodings), np.int64))
-    ids = torch.as_tensor(np.concatenate(parts))
-    ids = ids[ids < config.vocab]
+    tally = Tally(str(source))
+    passages = _read_sample(source, tally, seed)
+    all_ids = np.fromiter(chain.from_iterable(encode_separately(passages, vocabulary, tally)), np.int64)
+    ids = torch.as_tensor(all_ids[all_ids < config.vocab])
+    tally.skip("tokens that the model has no embedding for", len(all_ids) - len(ids))
     require(len(ids) >= MIN_TOKENS, f"{source} has {len(ids)} tokens, and calibration needs at least {MIN_TOKENS}")
+
     length = min(WINDOW, config.max_positions, len(ids) // 4)
     windows = ids[: len(ids) // length * length].view(-1, length)
     windows[:, : len(vocabulary.prefix)] = torch.tensor(vocabulary.prefix)
-    corpus = split(windows, seed)
-    if vocabulary.chat_template and all(isinstance(passage, str) for passage in passages):
-        for window in corpus.training[_CHAT_EVERY // 2 : _MOST_USED : _CHAT_EVERY]:
+    corpus = split(windows, seed, tally.report(windows.numel()))
+    if vocabulary.chat_template and not tally.chats:
+        for window in corpus.training[_CHAT_EVERY // 2 : _MOST_WINDOWS_USED : _CHAT_EVERY]:
             window.copy_(torch.tensor(_as_chats(window.tolist(), vocabulary)))
     return corpus
 
 
+def _read_sample(source: Location, tally: Tally, seed: int) -> list[Passage]:
+    """Every passage, or as many drawn at random as hold about _SAMPLE_CHARACTERS."""
+    kept = []
+    count = 0
+    for passage in read_passages(source, tally):
+        count += 1
+        if tally.characters <= 2 * MAX_CHARACTERS:
+            kept.append(passage)
+    tally.check()
+    excess = tally.characters / _SAMPLE_CHARACTERS
+    if excess <= 1:
+        return kept
+
+    drawn = random.Random(seed).sample(range(count), max(1, round(count / excess)))
+    tally.skip(f"passages outside a random sample of {_SAMPLE_CHARACTERS:,} characters", count - len(drawn))
+    if len(kept) == count:
+        return [kept[index] for index in drawn]
+    # The text was too long to hold, so it is read again for the passages that were drawn.
+    require(not user_path(source).is_fifo(), f"{source} is too long to sample from a pipe; save it as a file")
+    wanted = set(drawn)
+    again = enumerate(read_passages(source, Tally(str(source))))
+    by_index = {index: passage for index, passage in again if index in wanted}
+    require(len(by_index) == len(drawn), f"{source} changed while it was being read")
+    return [by_index[index] for index in drawn]
+
+
 def _as_chats(window: list[int], vocabulary: Vocabulary) -> list[int]:
     """Plain text recast as short exchanges. Without any, a chat model would be fitted blind to its own template."""
-    sentences = re.findall(r".+?(?:[.!?]\s|[。！？\n]|$)", vocabulary.tokenizer.decode(window), re.DOTALL)
-    exchanges = [
-        [
-            {"role": "user", "content": sentences[at].strip()},
-            {"role": "assistant", "content": "".join(sentences[at + 1 : at + 4]).strip()},
+    sentences = _SENTENCE.findall(vocabulary.tokenizer.decode(window))
+    ids = []
+    for question, *answer in batched(sentences, 4, strict=False):
+        exchange = [
+            {"role": "user", "content": question.strip()},
+            {"role": "assistant", "content": "".join(answer).strip()},
         ]
-        for at in range(0, len(sentences), 4)
-    ]
-    ids = [token for exchange in exchanges for token in vocabulary.encode_chat(exchange, reply=False)]
+        ids += vocabulary.encode_chat(exchange, reply=False)
     return (ids + window)[: len(window)]
-
-
-def _text(passage: Passage, source: Location, vocabulary: Vocabulary) -> str:
-    if isinstance(passage, str):
-        return passage
-    if not vocabulary.chat_template:
-        return "".join(turn["content"] + "\n\n" for turn in passage)
-    try:
-        return vocabulary.render(passage, reply=False)
-    except InputError as error:
-        raise InputError(f"{source}, the chat that begins {passage[0]['content'][:40]!r}: {error}") from error

@@ -1,126 +1,210 @@
-"""Read calibration text as users have it: plain text, tables and chats, in a file, a folder or a hub dataset."""
+"""The one reader of text for calibration and evaluation: a file, a folder or a hub dataset, as a stream of passages."""
 
-import glob
-import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from exporter.data.arrow_records import read_arrow_records, read_hub_records, read_parquet_records
+from exporter.data.csv_records import read_csv_records
+from exporter.data.json_records import has_known_field, looks_like_json, read_json_records
+from exporter.data.layouts import Chat, read_record
+from exporter.data.streams import CHUNK, COMPRESSED_SUFFIXES, MAX_FILE, FileTooLongError, read_chunks
+from exporter.data.summary import Tally
+from exporter.data.values import as_text
 from exporter.job.options import Location
-from exporter.job.reading import read_text, reading
+from exporter.job.reading import reading
 from runtime_cpu.errors import InputError, require
+from runtime_cpu.io.files import user_path
 
-Passage = str | list[dict[str, Any]]
-"""Plain text, or the turns of a chat."""
+MAX_CHARACTERS = 1 << 25
+"""Of a folder, or of a dataset's text. Only a text file given alone is read beyond this."""
+MAX_RECORDS = 200_000
+MAX_CHAT = 1 << 20
+"""Characters. A chat is tokenized whole, which takes over 100 bytes for each."""
 
-PIECE = 8192
-_MOST_CHARACTERS, _MOST_RECORDS = 1 << 25, 200_000  # of a dataset, read from its start
-_BUILDERS = {".json": "json", ".jsonl": "json", ".ndjson": "json", ".csv": "csv", ".tsv": "csv"}
-_BUILDERS |= {".parquet": "parquet", ".arrow": "arrow"}
-_TEXT_COLUMNS = ("text", "content", "document", "article", "body", "sentence")
-_CHAT_COLUMNS = ("messages", "conversations", "conversation")
-_EXCHANGES = [("instruction", "output"), ("instruction", "response"), ("prompt", "completion"), ("prompt", "response")]
-_EXCHANGES += [("question", "answer")]
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
-_ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "observation")}
-_ONE_COLUMN = "\x1f"  # no text has this separator, so a header with none keeps each line whole
-_NOT_DATA = ("readme.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-
-
-def read_passages(source: Location) -> list[Passage]:
-    path = Path(source).expanduser()
-    if path.is_dir():
-        files = [file for file in sorted(path.rglob("*")) if _is_data(file.relative_to(path)) and file.is_file()]
-        files = [file for file in files if file.stat().st_size]
-        require(files, f"{path} holds no .txt, .md, {', '.join(_BUILDERS)} files")
-        share = max(_MOST_CHARACTERS // len(files), PIECE)
-        spread = files[:: -(-len(files) * share // _MOST_CHARACTERS)]
-        return [passage for file in spread for passage in _first(_of_file(file), share)]
-    hub = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]*)(?::(\w+))?)?", str(source))
-    if hub and not path.exists() and not path.parent.exists() and path.suffix.lower() not in (".txt", *_BUILDERS):
-        records = _load(f"the hub dataset {source}", hub[1], name=hub[2] or None, split=hub[3] or "train")
-        return list(_first(records, _MOST_CHARACTERS))
-    return list(_first(_of_file(path), _MOST_CHARACTERS) if path.suffix.lower() in _BUILDERS else _of_file(path))
+_TEXT = (".txt", ".text", ".md")
+_JSON = (".json", ".jsonl", ".jsonlines", ".ndjson")
+_CSV = (".csv", ".tsv")
+_ARROW = (".arrow", ".feather")
+_DATA = (*_TEXT, *_JSON, *_CSV, ".parquet", *_ARROW)
+_ARCHIVES = (".zip", ".tar", ".tgz", ".7z", ".rar")
+_DOCUMENTS = (".pdf", ".doc", ".docx", ".odt", ".xls", ".xlsx", ".ods")
+_DESCRIPTIONS = ("readme.md", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+_HUB_DATASET = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(?::(?P<config>[\w.-]*)(?::(?P<split>\w+))?)?")
+_START_CHUNKS = 32  # enough of a file to tell JSON from prose
 
 
-def _is_data(path: Path) -> bool:
-    hidden = any(part.startswith((".", "__MACOSX")) for part in path.parts)
-    return not hidden and path.suffix.lower() in (".txt", ".md", *_BUILDERS) and path.name.lower() not in _NOT_DATA
+@dataclass(frozen=True)
+class Passage:
+    content: str | Chat
+    """A chat, or up to CHUNK characters of text, which the next passage may continue."""
+    characters: int
+    origin: str
+    """The file and the record, for messages."""
 
 
-def _first(passages: Iterable[Passage], characters: int) -> Iterator[Passage]:
-    for passage in passages:
+def read_passages(source: Location, tally: Tally) -> Iterator[Passage]:
+    """Counts in `tally` as it goes. Call `tally.check` once you have read enough."""
+    for passage in _read_source(source, tally):
+        tally.characters += passage.characters
         yield passage
-        if (characters := characters - len(str(passage))) <= 0:
-            return
 
 
-def _of_file(path: Path) -> Iterable[Passage]:
-    builder, options = _BUILDERS.get(path.suffix.lower()), {}
-    if builder is None:
-        text = read_text(path)
-        return (text[at : at + PIECE] for at in range(0, len(text), PIECE))
+def _read_source(source: Location, tally: Tally) -> Iterator[Passage]:
+    path = user_path(source)
+    hub = _HUB_DATASET.fullmatch(str(source))
+    with reading(str(source)):
+        if path.is_dir():
+            yield from _read_folder(path, tally)
+        elif hub and not path.parent.exists() and _suffix(path) not in _DATA:
+            with reading(f"the hub dataset {source}"):
+                records = read_hub_records(hub["name"], hub["config"] or None, hub["split"] or "train")
+                yield from _read_records(records, str(source), tally)
+        else:
+            yield from _read_file(path, tally, is_alone=True)
+
+
+def _suffix(path: Path) -> str:
+    """That of the content: .jsonl for data.jsonl.gz."""
+    suffix = path.suffix.lower()
+    return Path(path.stem).suffix.lower() if suffix in COMPRESSED_SUFFIXES else suffix
+
+
+def _read_folder(folder: Path, tally: Tally) -> Iterator[Passage]:
+    files = _list_files(folder, tally)
+    require(files, f"{folder} holds no {', '.join(_DATA)} files")
+    if _is_within_limit(files):
+        for file in files:
+            yield from _read_file(file, tally, is_alone=len(files) == 1)
+        return
+
+    # Each file earns a share in proportion to its size. What one leaves or overdraws passes to the next.
+    sizes = [file.stat().st_size for file in files]
+    characters_per_byte = MAX_CHARACTERS / sum(sizes)
+    allowance = 0.0
+    for file, size in zip(files, sizes, strict=True):
+        allowance += size * characters_per_byte
+        if allowance <= 0:
+            tally.skip(f"files past the folder's limit of {MAX_CHARACTERS:,} characters")
+            continue
+        for passage in _read_file(file, tally, is_alone=False):
+            if allowance <= 0:
+                tally.skip(f"ends of files past the folder's limit of {MAX_CHARACTERS:,} characters")
+                break
+            allowance -= passage.characters
+            yield passage
+
+
+def _list_files(folder: Path, tally: Tally) -> list[Path]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    files = []
+    for parent, subfolders, names in folder.walk(on_error=fail):
+        subfolders[:] = [name for name in subfolders if not name.startswith((".", "__MACOSX"))]
+        for file in (parent / name for name in names if not name.startswith(".")):
+            if file.name.lower() in _DESCRIPTIONS:
+                tally.skip("files that describe the data, such as README.md")
+            elif not file.is_file():
+                tally.skip("links to folders, broken links and special files")
+            elif _suffix(file) not in _DATA:
+                tally.skip("files of other kinds than text and data")
+            else:
+                files.append(file)
+    return sorted(files)
+
+
+def _is_within_limit(files: list[Path]) -> bool:
+    """Found by reading, since a file's size says little of its text if it is compressed or has other fields."""
+    characters = 0
+    for file in files:
+        for passage in _read_file(file, Tally(str(file)), is_alone=False):
+            characters += passage.characters
+            if characters > MAX_CHARACTERS:
+                return False
+    return True
+
+
+def _read_file(path: Path, tally: Tally, is_alone: bool) -> Iterator[Passage]:
+    suffix = _suffix(path)
+    require(suffix not in _ARCHIVES, f"{path} is an archive; unpack it, and give the folder")
+    require(suffix not in _DOCUMENTS, f"{path} is not plain text; save it as UTF-8 text or CSV")
     with reading(str(path)):
-        require(path.stat().st_size, f"{path} is empty")
-    if builder in ("csv", "json"):
-        start = read_text(path, 1 << 16).lstrip()
-        options["encoding"] = "utf-8-sig"
-    if builder == "csv":
-        separator = max(_ONE_COLUMN + ",\t;", key=start.partition("\n")[0].count)
-        options |= {"sep": separator, "keep_default_na": False, "skipinitialspace": True, "index_col": False}  # type: ignore[dict-item]
-    return _load(str(path), builder, data_files=glob.escape(str(path.absolute())), split="train", **options)
+        if path.is_file() and not path.stat().st_size:
+            tally.skip("empty files")
+            return
+        tally.files += 1
+        if suffix == ".parquet":
+            yield from _read_records(read_parquet_records(path), str(path), tally)
+        elif suffix in _ARROW:
+            yield from _read_records(read_arrow_records(path), str(path), tally)
+        elif suffix in _CSV:
+            yield from _read_records(read_csv_records(read_chunks(path), path, tally), str(path), tally)
+        elif suffix in _JSON:
+            yield from _read_records(read_json_records(read_chunks(path), path, tally), str(path), tally)
+        else:
+            yield from _read_text_file(path, tally, is_alone)
 
 
-def _load(what: str, path: str, **options: Any) -> Iterator[Passage]:
-    import datasets
+def _read_text_file(path: Path, tally: Tally, is_alone: bool) -> Iterator[Passage]:
+    rest = read_chunks(path)
+    first_chunks = list(islice(rest, _START_CHUNKS))
+    chunks = chain(first_chunks, rest)
+    start = "".join(first_chunks)
+    if not start.strip() and len(first_chunks) < _START_CHUNKS:
+        tally.skip("empty files")
+        return
+    if looks_like_json(start):
+        if has_known_field(start):
+            yield from _read_records(read_json_records(chunks, path, tally), str(path), tally)
+            return
+        tally.skip("the structure of JSON files with no known field, which were read as prose")
+    if is_alone and path.stat().st_size > MAX_FILE:
+        raise FileTooLongError(path)
+    tally.text_files += 1
+    for chunk in chunks:
+        yield Passage(chunk, len(chunk), str(path))
+    if not is_alone and not chunk.endswith("\n"):
+        yield Passage("\n\n", 2, str(path))  # or its last word would run into the next file's first
 
-    datasets.disable_progress_bars()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-    with reading(what):
-        for number, record in enumerate(
-            islice(datasets.load_dataset(path, streaming=True, **options), _MOST_RECORDS), 1
-        ):
+
+def _read_records(records: Iterable[Any], name: str, tally: Tally) -> Iterator[Passage]:
+    characters = 0
+    try:
+        for number, record in enumerate(records, 1):
+            if number > MAX_RECORDS or characters >= MAX_CHARACTERS:
+                tally.skip(f"ends of datasets past {MAX_RECORDS:,} records or {MAX_CHARACTERS:,} characters")
+                return
+            origin = f"{name}, record {number}"
             try:
-                if passage := _passage({key.strip().lower(): value for key, value in record.items()}):
-                    yield passage
-            except InputError as error:
-                raise InputError(f"{what}, record {number}: {error}") from error
-            except (LookupError, TypeError, ValueError, AttributeError) as error:
-                raise InputError(
-                    f"{what}, record {number}: expected `text`, `messages` with a role and content each, ShareGPT's "
-                    f"`conversations`, or Alpaca's `instruction` and `output`, but it has {', '.join(record)}"
-                ) from error
+                passages = _passages_of(record, origin, tally)
+            except InputError as problem:
+                tally.skip_unreadable(f"{origin}: {problem}")
+                continue
+            characters += sum(passage.characters for passage in passages)
+            yield from passages
+    except FileTooLongError:
+        tally.skip("ends of files past 1 GiB")
 
 
-def _passage(record: dict[str, Any]) -> Passage:
-    filled = {key: value for key, value in record.items() if value not in (None, "")}
-    for key in _CHAT_COLUMNS:
-        if key in filled:
-            return [_turn(turn) for turn in (json.loads(filled[key]) if isinstance(filled[key], str) else filled[key])]
-    for asked, answered in _EXCHANGES:
-        if asked in filled and answered in filled:
-            question = "\n\n".join(str(filled[key]) for key in (asked, "input", "context") if key in filled)
-            turns = ("system", filled.get("system")), ("user", question), ("assistant", str(filled[answered]))
-            return [{"role": role, "content": content} for role, content in turns if content]
-    if not (keys := [key for key in _TEXT_COLUMNS if key in record]):
-        if not filled or any(asked in record and answered in record for asked, answered in _EXCHANGES):
-            return ""
-        raise LookupError
-    text = next((str(filled[key]) for key in keys if key in filled), "")
-    return text if not text or text.endswith("\n") else text + "\n\n"
-
-
-def _turn(turn: dict[str, Any]) -> dict[str, Any]:
-    role, content = (
-        turn.get("role") or turn["from"],
-        turn.get("value") if turn.get("content") is None else turn["content"],
-    )
-    if isinstance(content, list):
-        content = "".join(part.get("text") or "" for part in content)
-    calls = {"tool_calls": turn["tool_calls"]} if turn.get("tool_calls") else {}
-    if not isinstance(content, str) and not calls:
-        raise TypeError
-    require(role.strip().lower() in _ROLES, f"the role {role!r} is none of {', '.join(_ROLES)}")
-    return {"role": _ROLES[role.strip().lower()], "content": content or "", **calls}
+def _passages_of(record: Any, origin: str, tally: Tally) -> list[Passage]:
+    if isinstance(record, InputError):
+        raise record
+    content = read_record(record, tally)
+    if content is None:
+        tally.skip("empty records")
+        return []
+    text = as_text([content.turns, content.variables]) if isinstance(content, Chat) else content
+    require(not re.search("[\ud800-\udfff]", text), "expected valid Unicode, but it has half of a surrogate pair")
+    if isinstance(content, Chat):
+        require(len(text) <= MAX_CHAT, f"its chat is over the limit of {MAX_CHAT:,} characters")
+        tally.chats += 1
+        passages = [Passage(content, len(text), origin)]
+    else:
+        pieces = (text[start : start + CHUNK] for start in range(0, len(text), CHUNK))
+        passages = [Passage(piece, len(piece), origin) for piece in pieces]
+    tally.records += 1
+    return passages

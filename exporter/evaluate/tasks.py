@@ -11,6 +11,7 @@ from exporter.evaluate.quality import log_softmax
 from exporter.job.progress import track
 from exporter.job.reading import reading
 from runtime_cpu.extras import extra
+from runtime_cpu.io.files import user_path
 from runtime_cpu.model import Model
 
 lm_eval = extra("lm_eval", "tasks")
@@ -23,28 +24,36 @@ _NEW_TOKENS = 256
 
 
 class _Adapter(TemplateLM):
+    """An exported model as lm-eval expects one. The public names, and `_loglikelihood_tokens`, are lm-eval's."""
+
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self._model, self._context = model, model.engine.context
+        self._model = model
+        self._context = model.engine.context
 
     @property
     def eot_token_id(self) -> int:
-        return (*self._model.vocabulary.stop_ids, 0)[0]
+        stop_ids = self._model.vocabulary.stop_ids
+        return stop_ids[0] if stop_ids else 0
 
     @property
     def prefix_token_id(self) -> int:
         vocabulary = self._model.vocabulary
-        return (*vocabulary.encode(vocabulary.special_tokens.get("bos_token", ""), False), self.eot_token_id)[0]
+        bos = vocabulary.encode(vocabulary.special_tokens.get("bos_token", ""), add_special_tokens=False)
+        return bos[0] if bos else self.eot_token_id
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         return self._model.vocabulary.encode(string, add_special_tokens is not False)
 
     def _score(self, context: list[int], continuation: list[int]) -> tuple[float, bool]:
+        """log p(continuation | context), and whether greedy decoding would write it."""
         if not continuation:
             return 0.0, True
         ids = (context + continuation)[-self._context - 1 : -1]
-        chances = log_softmax(self._model.logits(ids, len(continuation), reuse=True))
-        return float(chances[np.arange(len(chances)), continuation].sum()), chances.argmax(1).tolist() == continuation
+        log_probabilities = log_softmax(self._model.logits(ids, len(continuation), reuse=True))
+        total = log_probabilities[np.arange(len(continuation)), continuation].sum()
+        is_greedy = log_probabilities.argmax(1).tolist() == continuation
+        return float(total), is_greedy
 
     def _loglikelihood_tokens(self, requests: list, **_: Any) -> list[tuple[float, bool]]:
         return [self._score(context, continuation) for _, context, continuation in track(requests, "Scoring answers")]
@@ -60,29 +69,41 @@ class _Adapter(TemplateLM):
         return [self._generate(*request.args) for request in track(requests, "Generating answers")]
 
     def _generate(self, prompt: str, options: dict[str, Any]) -> str:
-        count, ends = min(options.get("max_gen_toks", _NEW_TOKENS), self._context // 2), options.get("until", [])
-        temperature = options.get("temperature", 0) if options.get("do_sample", True) else 0
-        ids, text = self.tok_encode(prompt)[count - self._context :], ""
-        drawn = self._model.generate(
-            ids, count, temperature, options.get("top_k", 0), options.get("top_p", 1), 0, seed=0
+        """`options` are a task's `generation_kwargs`."""
+        new_tokens = min(options.get("max_gen_toks", _NEW_TOKENS), self._context // 2)
+        until = options.get("until", [])
+        stop_texts = [until] if isinstance(until, str) else until
+        ids = self.tok_encode(prompt)[new_tokens - self._context :]
+        generated = self._model.generate(
+            ids,
+            max_new_tokens=new_tokens,
+            temperature=options.get("temperature", 0) if options.get("do_sample", True) else 0,
+            top_k=options.get("top_k", 0),
+            top_p=options.get("top_p", 1),
+            repeat_penalty=options.get("repetition_penalty", 1.0),
+            seed=0,
         )
-        for piece in self._model.vocabulary.stream(drawn, after=ids):
+        text = ""
+        for piece in self._model.vocabulary.stream(generated, after=ids):
             text += piece
-            if found := [text.index(end) for end in ([ends] if isinstance(ends, str) else ends) if end and end in text]:
-                return text[: min(found)]
+            stops = [text.index(stop) for stop in stop_texts if stop and stop in text]
+            if stops:
+                return text[: min(stops)]
         return text
 
 
 def run_tasks(model: Model, tasks: list[str], limit: int | None) -> dict[str, dict[str, float]]:
     """Each task is one of lm-eval's names, or the path of a task's YAML file."""
-    manager = TaskManager(include_defaults=not all(Path(task).is_file() for task in tasks))
+    tasks = [str(user_path(task)) if task.startswith("~") else task for task in tasks]
     with reading(f"the tasks {', '.join(tasks)}"), redirect_stdout(sys.stderr):
-        found = lm_eval.simple_evaluate(
+        manager = TaskManager(include_defaults=not all(Path(task).is_file() for task in tasks))
+        evaluation = lm_eval.simple_evaluate(
             _Adapter(model), tasks=tasks, limit=limit, task_manager=manager, log_samples=False
         )
-    return {
-        task: {
-            key.removesuffix(",none"): value for key, value in scores.items() if "," in key and isinstance(value, float)
-        }
-        for task, scores in found["results"].items()
-    }
+    return {task: _metrics(results) for task, results in evaluation["results"].items()}
+
+
+def _metrics(results: dict[str, Any]) -> dict[str, float]:
+    """lm-eval names a score "metric,filter", and lists it among other facts about the task."""
+    scores = {key: value for key, value in results.items() if "," in key and isinstance(value, float)}
+    return {key.removesuffix(",none"): value for key, value in scores.items()}
