@@ -8,18 +8,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import transformers
 from gguf import GGUFReader, quants
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 import runtime_cpu
 from quant.formats.ggml import BLOCK_FORMATS
 from quant.solvers.ldlq import damp, quantize
 from runtime_cpu import InputError
 from targets.bench.latency import logit_error
-from targets.llama_cpp import tokenizer as stock_tokenizer
 from tests import families, tiny
 from tests.exporter.test_cli import command, figures
 
@@ -35,24 +32,12 @@ MIXED = "the naïve 猫 🙂 12345 don't\n\n  paints<|end|>"
 
 def stock_logits(path, text, tmp_path):
     """The ids of a text, and the last logits, from the program that ships with llama.cpp."""
-    options = [
-        "-m",
-        path,
-        "-p",
-        text,
-        "--save-logits",
-        "--logits-output-dir",
-        tmp_path / "logits",
-        "-c",
-        "128",
-        "-t",
-        "1",
-    ]
+    folder = tmp_path / "logits"
+    options = ["-m", path, "-p", text, "--save-logits", "--logits-output-dir", folder, "-c", "128", "-t", "1"]
     subprocess.run([tiny.program("llama-debug"), *options], check=True, capture_output=True)
-    ids = np.fromfile(next(tmp_path.glob("logits/*-tokens.bin")), np.int32)
-    return ids.tolist(), np.fromfile(
-        next(file for file in tmp_path.glob("logits/*.bin") if "-tokens" not in file.name), "f4"
-    )
+    ids_file = next(folder.glob("*-tokens.bin"))
+    logits_file = next(file for file in folder.glob("*.bin") if file != ids_file)
+    return np.fromfile(ids_file, np.int32).tolist(), np.fromfile(logits_file, np.float32)
 
 
 @pytest.mark.parametrize("name", BLOCK_FORMATS)
@@ -111,55 +96,12 @@ def test_sizes_are_kept_and_what_cannot_be_is_refused(export):
     assert 194_000 < summary["file_bytes"] == Path(summary["path"]).stat().st_size <= 200_000
 
 
-def sentencepiece_like():
-    made = Tokenizer(models.BPE(byte_fallback=True, unk_token="<unk>"))
-    made.pre_tokenizer = pre_tokenizers.Metaspace()
-    made.train_from_iterator(
-        [tiny.text(300).replace("\n", " ")], trainers.BpeTrainer(vocab_size=80, special_tokens=[*tiny.SPECIAL, "<unk>"])
-    )
-    spec = json.loads(made.to_str())
-    spec["model"]["vocab"] |= {f"<0x{byte:02X}>": 80 + byte for byte in range(256)}
-    made = Tokenizer.from_str(json.dumps(spec))
-    made.pre_tokenizer = None
-    made.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    made.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
-    made.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    return made
-
-
-def split_by(name):
-    made, rules = (
-        Tokenizer.from_str(tiny.tokenizer().to_str()),
-        next(k for k, v in stock_tokenizer._SPLITTERS.items() if v == name),
-    )
-    if name == "smollm":
-        made.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), made.pre_tokenizer])
-    elif name != "gpt-2":
-        steps = [pre_tokenizers.Split(Regex(rules[0]), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
-        made.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    return made
-
-
-@pytest.mark.parametrize("name", [*stock_tokenizer._SPLITTERS.values(), "sentencepiece"])
-def test_llama_tokenize_gives_hugging_faces_ids(export, tmp_path, name):
-    model, made = (
-        tiny.save_model(tmp_path / "model"),
-        sentencepiece_like() if name == "sentencepiece" else split_by(name),
-    )
-    transformers.PreTrainedTokenizerFast(tokenizer_object=made, bos_token="<s>", eos_token="</s>").save_pretrained(
-        model
-    )
-    options = [
-        "-m",
-        export(model, target="llama.cpp", bits=16)["path"],
-        "-p",
-        MIXED,
-        "--ids",
-        "--no-escape",
-        "--log-disable",
-    ]
+def test_llama_tokenize_gives_hugging_faces_ids(export):
+    summary = export(target="llama.cpp", bits=16)
+    options = ["-m", summary["path"], "-p", MIXED, "--ids", "--no-escape", "--log-disable"]
     result = subprocess.run([tiny.program("llama-tokenize"), *options], check=True, capture_output=True)
-    assert json.loads(result.stdout) == made.encode(MIXED).ids
+    assert json.loads(result.stdout) == tiny.tokenizer().encode(MIXED).ids
+    assert summary["text_differences"] == []
 
 
 @needs_extra

@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -106,7 +107,8 @@ def test_genai_generates_what_our_engine_does(onnx_path):
 
 def test_default_context_is_bounded(tmp_path):
     bundle = tiny.random_bundle()
-    object.__setattr__(bundle.decoder, "config", type(tiny.CONFIG)(**{**vars(tiny.CONFIG), "max_positions": 131072}))
+    config = replace(bundle.decoder.config, max_positions=131072)
+    bundle = replace(bundle, decoder=replace(bundle.decoder, config=config))
     folder.write(bundle, tmp_path / "model")
     assert json.loads((tmp_path / "model/genai_config.json").read_text())["search"]["max_length"] == 4096
     with pytest.raises(InputError, match="9000 tokens, but the context holds 8192"):
