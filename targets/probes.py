@@ -9,7 +9,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from runtime_cpu.errors import InputError
-from runtime_cpu.text.vocabulary import BYTE_TOKEN, Vocabulary
+from runtime_cpu.text.tokenizer import BYTE_TOKEN
+from runtime_cpu.text.vocabulary import Vocabulary
 
 _SAMPLED_PIECES = 200
 _SAMPLED_ADDED_TOKENS = 24

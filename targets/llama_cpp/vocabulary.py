@@ -7,7 +7,7 @@ from functools import lru_cache
 from gguf import TokenType
 
 from runtime_cpu.errors import require
-from runtime_cpu.text.vocabulary import BYTE_TOKEN
+from runtime_cpu.text.tokenizer import BYTE_TOKEN
 from targets.llama_cpp.splitters import Splitter, find_splitter
 from targets.tokenizer_steps import Step, steps_of
 
