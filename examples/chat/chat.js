@@ -45,13 +45,14 @@ const encodePrompt = promptEncoder(
 
 const context = newContext(model, 0, 0);
 const sampling = { temperature: Number(temperature), top_k: 40, top_p: 0.95, repeat_penalty: 1 }; // as `svdllm run`
+const decoder = new TextDecoder("utf-8", { ignoreBOM: true }); // a character can span tokens
 let ids = encodePrompt(message);
 for (let count = 0; count < limit; count++) {
   feed(context, ids, ids.length);
   ids = [sample(context, sampling)];
   if (isStop(model, ids[0])) break;
-  process.stdout.write(tokenText(model, ids[0]));
+  process.stdout.write(decoder.decode(tokenText(model, ids[0]), { stream: true }));
 }
-process.stdout.write("\n");
+process.stdout.write(`${decoder.decode()}\n`);
 native.func("void svdllm_context_free(void *)")(context);
 native.func("void svdllm_close(void *)")(model);

@@ -50,7 +50,7 @@ class PromptEncoder:
         return f"<{self._secret}{index}>"
 
     @cached_property
-    def _respelled(self) -> tuple[Tokenizer, dict[int, int]]:
+    def _respelled(self) -> tuple[Tokenizer, dict[int | None, int]]:
         """The copy, and the original id of each of its added tokens."""
         description = json.loads(self._tokenizer.to_str())
         for token in description["added_tokens"]:

@@ -28,7 +28,7 @@ class Traced(str):
         return _with_mask(super().__getitem__(key), mask if isinstance(mask, bytes) else bytes([mask]))
 
 
-class _TracedMarkup(Traced, Markup):
+class _TracedMarkup(Traced, Markup):  # type: ignore[misc]
     """What the `safe` filter returns, which escapes whatever is added to it."""
 
 

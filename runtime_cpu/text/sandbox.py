@@ -169,7 +169,7 @@ class _Namespace(Namespace):
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
-    concat = staticmethod(_concatenate)  # type: ignore[assignment]
+    concat = staticmethod(_concatenate)
 
     @override
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
@@ -186,7 +186,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return _apply(operator, self.binop_table[operator], [left, right], {})
 
     @override
-    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **options: Any) -> Any:
         budget = _budget.get()
         method = getattr(function, "__wrapped__", function)  # Jinja wraps `str.format`
         text = getattr(function, "__self__", getattr(method, "__self__", None))
@@ -245,7 +245,8 @@ def _sandbox() -> _Sandbox:
     for name, function in filters.items():
         sandbox.filters[name] = _timed(function) if name in _SELECTING_FILTERS else _guarded(name, function)
     sandbox.filters |= {name: _at_run_time(function) for name, function in _HOOKS.items()}
-    sandbox.tests = {name: _timed(function) for name, function in sandbox.tests.items()}
+    tests: dict[str, Any] = sandbox.tests
+    sandbox.tests = {name: _timed(function) for name, function in tests.items()}
     sandbox.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now, namespace=_Namespace)
     del sandbox.globals["lipsum"]  # random filler text, of any length
     return sandbox
