@@ -1,4 +1,5 @@
 /* corrupt MODEL HEADER_BYTES SCRATCH COUNT: open and use seeded corruptions of a model, and count the outcomes.
+ * Every one that opens must fail svdllm_verify.
  *
  * Link with --wrap=mmap and --wrap=munmap: mappings then come from the heap, where AddressSanitizer sees overruns. */
 #include <fcntl.h>
@@ -56,6 +57,8 @@ int main(int argc, char **argv) {
         if (svdllm_open_fd(fd, 0, length, &model)) continue;
         if (seed % 5 == 0) return 1; /* a truncated file must be refused */
         opened++;
+        int is_changed = memcmp(copy, whole, size) != 0;
+        if ((svdllm_verify(model) != SVDLLM_OK) != is_changed) return 1;
         use(model);
         svdllm_close(model);
     }

@@ -1,14 +1,17 @@
 """Files that released versions wrote. They are never regenerated, and their logits are from when they were written."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import runtime_cpu
 from runtime_cpu import InputError
 from runtime_cpu.loading import inspect
 from targets.bench.latency import logit_error
+from targets.registry import get_target
 from tests import tiny
 from tests.targets.test_llama_cpp import needs_extra
 
@@ -27,6 +30,35 @@ def test_gguf_of_version_1_gives_its_logits():
 @pytest.mark.parametrize("name", ["version2.gguf", "onnx1", "hf1", pytest.param("stock1.gguf", marks=needs_extra)])
 def test_each_target_gives_its_logits(name):
     assert logit_error(runtime_cpu.load(STORED / name).logits(IDS)[-1], wanted(name)) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("target", "name"),
+    [
+        ("gguf", "version1.gguf"),
+        ("gguf", "version2.gguf"),
+        ("llama.cpp", "stock1.gguf"),
+        ("onnx", "onnx1"),
+        ("hf", "hf1"),
+    ],
+)
+def test_exports_from_before_checksums_pass_inspection_and_may_be_replaced(target, name):
+    assert inspect(STORED / name)["checksums"] == "none"
+    assert get_target(target).replaces(STORED / name)
+
+
+def test_folders_from_before_checksums_are_kept_once_changed(tmp_path):
+    tuned = shutil.copytree(STORED / "hf1", tmp_path / "tuned")
+    shard = min(tuned.glob("*.safetensors"))
+    save_file({name: values * 1.0001 for name, values in load_file(shard).items()}, shard)
+    added_to = shutil.copytree(STORED / "hf1", tmp_path / "added")
+    shutil.copy(shard, added_to / "model-best.safetensors")
+    assert not get_target("hf").replaces(tuned)
+    assert not get_target("hf").replaces(added_to)
+
+    settings = shutil.copytree(STORED / "onnx1", tmp_path / "onnx") / "genai_config.json"
+    settings.write_text(settings.read_text().replace('"top_k": 40', '"top_k": 1'))
+    assert not get_target("onnx").replaces(settings.parent)
 
 
 def test_the_hf_folder_loads_in_transformers_and_exports_again(export):

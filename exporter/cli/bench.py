@@ -1,9 +1,9 @@
 """svdllm bench"""
 
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -11,6 +11,39 @@ from exporter import GateError
 from exporter.cli.shared import Bits, Json, KvRatio, Ratio, Rows, megabytes, show, speed_row
 from exporter.job.options import Options, parse_bytes
 from runtime_cpu.errors import require
+from runtime_cpu.io.files import user_path
+from targets.bench.records import Benchmark, Run
+
+_THROTTLING = {True: "THROTTLED", False: "not throttled", None: "the device does not report throttling"}
+
+
+@dataclass(frozen=True)
+class _Gates:
+    min_decode: float | None
+    max_first_token: float | None
+    max_ram: float | None
+
+    def check(self, on: str) -> None:
+        is_measured = not on.startswith(("qemu:", "estimate"))
+        limits = {"--min-decode": self.min_decode, "--max-first-token": self.max_first_token, "--max-ram": self.max_ram}
+        for option, limit in limits.items():
+            if limit is not None:
+                require(limit > 0, f"{option} must be positive, not {limit}")
+                require(is_measured, f"{option} needs a measurement, not --on {on}")
+
+    def missed(self, run: Run, peak: int | None) -> Iterator[str]:
+        if not run["verified"] and "device" in run:
+            yield "the device's logits differ from this machine's"
+        elif not run["verified"]:
+            yield "decoding differs from prefill"
+        rate = run["decode_tokens_per_second"]
+        if self.min_decode and rate and rate < self.min_decode:
+            yield f"decoding runs at {rate:.1f} tokens/s, under --min-decode {self.min_decode:g}"
+        seconds = run.get("first_token_seconds")
+        if self.max_first_token and seconds and seconds > self.max_first_token:
+            yield f"the first token takes {seconds:.3g} s, over --max-first-token {self.max_first_token:g}"
+        if self.max_ram and peak and peak > self.max_ram:
+            yield f"RAM peaks at {megabytes(peak)}, over --max-ram {megabytes(self.max_ram)}"
 
 
 def command(
@@ -33,83 +66,78 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Time prefill and decoding, here or on a device, and check the logits."""
-    gates = {"min-decode": min_decode, "max-first-token": max_first_token, "max-ram": parse_bytes("max-ram", max_ram)}
-    for name, limit in gates.items():
-        require(limit is None or limit > 0, f"--{name} must be positive, not {limit}")
-        require(
-            limit is None or not on.startswith(("qemu:", "estimate")), f"--{name} needs a measurement, not --on {on}"
-        )
+    gates = _Gates(min_decode, max_first_token, parse_bytes("max-ram", max_ram))
+    gates.check(on)
     require((file is None) != (shape is None), "give either FILE or --shape CONFIG")
-    require(shape or (bits, ratio, kv_ratio) == (None,) * 3, "--bits, --ratio and --kv-ratio go with --shape")
+    require(shape or (bits, ratio, kv_ratio) == (None, None, None), "--bits, --ratio and --kv-ratio go with --shape")
     options = Options(bits=4 if bits is None else bits, ratio=ratio, kv_ratio=kv_ratio)
-    from exporter.evaluate.benchmark import benchmark, benchmark_on, random_bundle
-    from targets.bench.latency import Workload
+    from exporter.evaluate.benchmark import Subject, benchmark, benchmark_on, estimate, random_bundle
+    from targets.bench.workload import Workload
 
     workloads = [Workload(prompt, generate, tokens, repeats) for tokens in depth or [0]]
-    subject = random_bundle(shape, options) if shape else file
-    assert subject is not None
-    measure = benchmark if on == "local" else partial(benchmark_on, on)
-    figures = measure(subject, [*threads] if threads else [None], workloads)
-    figures["missed"] = list(dict.fromkeys(_missed(figures, *gates.values())))
-    show(figures, as_json, _rows(figures))
-    if figures["missed"]:
-        raise GateError("; ".join(figures["missed"]), figures)
+    thread_counts = threads or [None]
+    if shape:
+        subject = Subject.of_bundle(random_bundle(user_path(shape), options))
+    else:
+        assert file
+        subject = Subject.of_export(user_path(file))
+    if on == "local":
+        result = benchmark(subject, thread_counts, workloads)
+    elif on == "estimate":
+        result = estimate(subject)
+    else:
+        result = benchmark_on(on, subject, thread_counts, workloads)
+
+    missed: list[str] = []
+    for run in result["runs"]:
+        missed += gates.missed(run, run.get("peak_rss_bytes", result["peak_rss_bytes"]))
+    result["missed"] = list(dict.fromkeys(missed))
+    show(dict(result), as_json, _rows(result))
+    if missed:
+        raise GateError("; ".join(result["missed"]), dict(result))
 
 
-def _missed(figures: dict[str, Any], decode: float | None, first: float | None, ram: float | None) -> Iterator[str]:
-    for run in figures["runs"]:
-        if not run["verified"]:
-            yield (
-                "the device's logits differ from this machine's" if "device" in run else "decoding differs from prefill"
-            )
-        if decode and run["decode_tokens_per_second"] < decode:
-            yield f"decoding runs at {run['decode_tokens_per_second']:.1f} tokens/s, under --min-decode {decode:g}"
-        if first and run["first_token_seconds"] > first:
-            yield f"the first token takes {run['first_token_seconds']:.3g} s, over --max-first-token {first:g}"
-        if ram and (peak := run.get("peak_rss_bytes") or figures["peak_rss_bytes"]) > ram:
-            yield f"RAM peaks at {megabytes(peak)}, over --max-ram {megabytes(ram)}"
-
-
-def _run_rows(run: dict[str, Any]) -> Rows:
+def _run_rows(run: Run) -> Rows:
     if run.get("emulated"):
         yield "Engine", f"{run['engine']} on {run['device']}: emulated, so nothing is timed"
         return
     place = f" on {run['device']}" if "device" in run else ""
     yield "Engine", f"{run['engine']}{place}, {run['threads']} threads, {run['depth']} tokens deep"
-    yield speed_row(run)
-    first, usual, slow = (
-        1000 * run[key] for key in ("first_token_seconds", "token_seconds_median", "token_seconds_p95")
-    )
-    yield "Latency", f"first token {first:.1f} ms; then median {usual:.2f} ms, 95th percentile {slow:.2f} ms"
+    yield speed_row(dict(run))
+    first = 1000 * run["first_token_seconds"]
+    median = 1000 * run["token_seconds_median"]
+    slow = 1000 * run["token_seconds_p95"]
+    yield "Latency", f"first token {first:.1f} ms; then median {median:.2f} ms, 95th percentile {slow:.2f} ms"
     if "bandwidth_share" in run:
-        rate = run["memory_bytes_per_second"] / 1e9
-        yield (
-            "Bandwidth",
-            f"{run['bandwidth_share']:.0%} of the {rate:.1f} GB/s measured (caches can lift it past 100%)",
-        )
+        measured = f"{run['memory_bytes_per_second'] / 1e9:.1f} GB/s measured"
+        yield "Bandwidth", f"{run['bandwidth_share']:.0%} of the {measured} (caches can lift it past 100%)"
     if "device" in run:
+        temperature = f"; {run['celsius']:.0f} °C" if run["celsius"] else ""
         yield "CPU features", " ".join(run["cpu_features"])
-        state = {True: "THROTTLED", False: "not throttled", None: "the device does not report throttling"}
-        yield "Heat", state[run["throttled"]] + (f"; {run['celsius']:.0f} °C" if run["celsius"] else "")
+        yield "Heat", _THROTTLING[run["throttled"]] + temperature
 
 
-def _rows(figures: dict[str, Any]) -> Rows:
-    for run in figures["runs"]:
+def _verdict(result: Benchmark) -> str:
+    if "device" not in result:
+        return "decoding matches prefill" if result["verified"] else "NO: decoding does not match prefill"
+    error = max(run["logit_error"] for run in result["runs"])
+    return f"{'yes' if result['verified'] else 'NO'}: logit error {error:.2g} against this machine"
+
+
+def _rows(result: Benchmark) -> Rows:
+    for run in result["runs"]:
         yield from _run_rows(run)
         yield "", ""
-    yield "Size", megabytes(figures["file_bytes"])
-    if figures.get("peak_rss_bytes"):
-        yield "Peak RAM", megabytes(figures["peak_rss_bytes"])
-    if rate := figures.get("unfactored_decode_tokens_per_second"):
-        flag = ": factoring SLOWS this model down" * figures["slowdown"]
-        yield "Unfactored", f"{rate:,.1f} tokens/s decoding in the same formats{flag}"
-    if "logit_error" in figures:
-        yield (
-            "Verified",
-            f"{'yes' if figures['verified'] else 'NO'}: logit error {figures['logit_error']:.2g} against this machine",
-        )
-    elif figures["runs"]:
-        yield "Verified", "decoding matches prefill" if figures["verified"] else "NO: decoding does not match prefill"
-    for entry in figures.get("estimates", ()):
-        rate = entry["estimated_decode_tokens_per_second"]
-        yield "ESTIMATE", f"{entry['board']}: up to about {float(f'{rate:.2g}'):g} tokens/s decoding (not measured)"
+    yield "Size", megabytes(result["file_bytes"])
+    peak = result.get("peak_rss_bytes")
+    if peak:
+        yield "Peak RAM", megabytes(peak)
+    if "unfactored_decode_tokens_per_second" in result:
+        rate = result["unfactored_decode_tokens_per_second"]
+        warning = ": factoring SLOWS this model down" if result["slowdown"] else ""
+        yield "Unfactored", f"{rate:,.1f} tokens/s decoding in the same formats{warning}"
+    if result["runs"]:
+        yield "Verified", _verdict(result)
+    for board in result.get("estimates", ()):
+        rounded_rate = float(f"{board['estimated_decode_tokens_per_second']:.2g}")
+        yield "ESTIMATE", f"{board['board']}: up to about {rounded_rate:g} tokens/s decoding (not measured)"

@@ -1,13 +1,47 @@
-"""The figures that describe an exported model."""
+"""The figures that describe an exported model. They are the keys of `svdllm inspect --json`."""
 
 from collections import Counter
-from typing import Any
+from typing import NotRequired, TypedDict, cast
 
 from runtime_cpu.io.bundle import Bundle
+from runtime_cpu.ir.config import BlockConfig
 from runtime_cpu.ir.decoder import Decoder, Linear
 from runtime_cpu.kernels.records import BATCH
 
 _BASE_BYTES = 10**6  # the library, its plans and the logits
+
+
+class Description(TypedDict):
+    """What does not depend on the target."""
+
+    name: str
+    settings: dict[str, object]
+    original_parameters: int
+    blocks: int
+    max_context: int
+    long_threshold: NotRequired[int]
+    factored_linears: int
+    whole_linears: int
+    parameters_removed: float
+    cache_removed: float
+    formats: dict[str, int]
+    """How many matrices each number format has."""
+    embedding_formats: list[str]
+    tied_embedding: bool
+    layers: list[dict[str, str]]
+    """For each block, the formats and ranks of its layers."""
+
+
+class Figures(Description):
+    file_bytes: int
+    bits_per_weight: float
+    """Every byte on disk, against the original's parameters."""
+    kv_bytes_per_token: int
+    weights_ram_bytes: int
+    working_ram_bytes: NotRequired[int]
+    runtime: str
+    checksums: NotRequired[str]
+    """What verifying them gave."""
 
 
 def cached_numbers(decoder: Decoder) -> int:
@@ -17,60 +51,69 @@ def cached_numbers(decoder: Decoder) -> int:
 
 
 def _form(linear: Linear) -> str:
-    return " + ".join(first.format.name + (f" rank {first.rows}" if rest else "") for first, *rest in linear.segments)
+    forms = []
+    for first, *second in linear.segments:
+        forms.append(f"{first.format.name} rank {first.rows}" if second else first.format.name)
+    return " + ".join(forms)
 
 
-def describe(bundle: Bundle) -> dict[str, Any]:
-    """What does not depend on the target."""
-    decoder, config = bundle.decoder, bundle.decoder.config
+def describe(bundle: Bundle) -> Description:
+    decoder = bundle.decoder
+    config = decoder.config
     linears = [linear for block in decoder.blocks for linear in block.linears.values()]
-    matrices = [matrix for block in decoder.blocks for matrix in block.matrices()]
+    matrices = [matrix for linear in linears for matrix in linear.matrices()]
     expansions = [block.low_rank_cache.expansion for block in decoder.blocks if block.low_rank_cache]
-    original = len(decoder.blocks) * sum(rows * columns for rows, columns in config.shapes(config.full_cache).values())
-    return {
-        "name": bundle.name,
-        "settings": bundle.settings,
-        "original_parameters": bundle.original_parameters,
-        "blocks": len(decoder.blocks),
-        "max_context": config.max_positions,
-        "long_threshold": config.long_threshold,
-        "factored_linears": sum(linear.factored for linear in linears),
-        "whole_linears": sum(not linear.factored for linear in linears),
-        "parameters_removed": 1 - sum(matrix.rows * matrix.columns for matrix in matrices + expansions) / original,
-        "cache_removed": 1 - cached_numbers(decoder) / (2 * len(decoder.blocks) * config.kv_heads * config.head_dim),
-        "formats": dict(Counter(matrix.format.name for matrix in matrices).most_common()),
-        "embedding_formats": [band.format.name for band in decoder.embedding],
-        "tied_embedding": decoder.head is None,
-        "layers": [{name: _form(linear) for name, linear in block.linears.items()} for block in decoder.blocks],
-    }
+    parameters = sum(matrix.rows * matrix.columns for matrix in matrices + expansions)
+    full_caches = [block.mixer.full_cache for block in config.blocks]
+    full_cache_numbers = sum(2 * shape.heads * shape.width for shape in full_caches)
+    return Description(
+        name=bundle.name,
+        settings=bundle.settings,
+        original_parameters=bundle.original_parameters,
+        blocks=len(decoder.blocks),
+        max_context=config.max_positions,
+        long_threshold=max(block.mixer.rope.long_threshold for block in config.blocks),
+        factored_linears=sum(linear.factored for linear in linears),
+        whole_linears=sum(not linear.factored for linear in linears),
+        parameters_removed=1 - parameters / config.linear_parameters,
+        cache_removed=1 - cached_numbers(decoder) / full_cache_numbers,
+        formats=dict(Counter(matrix.format.name for matrix in matrices).most_common()),
+        embedding_formats=[band.format.name for band in decoder.embedding],
+        tied_embedding=decoder.head is None,
+        layers=[{name: _form(linear) for name, linear in block.linears.items()} for block in decoder.blocks],
+    )
 
 
-def with_sizes(described: dict[str, Any], file_bytes: int, kv_bytes_per_token: int, **more: Any) -> dict[str, Any]:
-    """Bits per weight count every byte on disk, against the original's parameters."""
-    bits = 8 * file_bytes / described["original_parameters"]
-    return {
+def with_sizes(
+    description: Description, *, file_bytes: int, kv_bytes_per_token: int, weights_ram_bytes: int, runtime: str
+) -> Figures:
+    sizes = {
         "file_bytes": file_bytes,
-        "bits_per_weight": bits,
+        "bits_per_weight": 8 * file_bytes / description["original_parameters"],
         "kv_bytes_per_token": kv_bytes_per_token,
-        **more,
-        **described,
+        "weights_ram_bytes": weights_ram_bytes,
+        "runtime": runtime,
     }
+    return cast(Figures, {**sizes, **description})
 
 
-def _working_bytes(decoder: Decoder) -> int:
-    """The buffers of a full batch of prefill: the residual, the widest projection, latents, and attention's three."""
-    config, queries = decoder.config, decoder.config.heads * decoder.config.head_dim
-    widest = sum(config.shapes(config.full_cache)[name][0] for name in config.readers["mlp"])
-    return _BASE_BYTES + 4 * BATCH * (2 * config.hidden + widest + config.intermediate // 4 + 3 * queries)
+def _working_floats(block: BlockConfig) -> int:
+    """For each token of a batch: the residual twice, the widest projection, latents, and attention's three buffers."""
+    shapes = block.shapes()
+    widest = sum(shapes[name][0] for name in block.feed_forward.groups[0].layers)
+    queries = block.mixer.heads * block.mixer.head_dim
+    return 2 * block.hidden + widest + block.feed_forward.width // 4 + 3 * queries
 
 
-def gguf_figures(bundle: Bundle, file_bytes: int) -> dict[str, Any]:
-    exact = all(matrix.format.is_float for block in bundle.decoder.blocks for matrix in block.matrices())
-    return with_sizes(
+def gguf_figures(bundle: Bundle, file_bytes: int) -> Figures:
+    decoder = bundle.decoder
+    all_float = all(matrix.format.is_float for block in decoder.blocks for matrix in block.matrices())
+    figures = with_sizes(
         describe(bundle),
-        file_bytes,
-        cached_numbers(bundle.decoder) * (4 if exact else 2),
+        file_bytes=file_bytes,
+        kv_bytes_per_token=cached_numbers(decoder) * (4 if all_float else 2),
         weights_ram_bytes=file_bytes,
-        working_ram_bytes=_working_bytes(bundle.decoder),
         runtime="runtime_cpu (svdllm run, Python or the C library); llama.cpp and Ollama cannot open it",
     )
+    figures["working_ram_bytes"] = _BASE_BYTES + 4 * BATCH * max(map(_working_floats, decoder.config.blocks))
+    return figures

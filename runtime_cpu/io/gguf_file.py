@@ -1,70 +1,85 @@
-"""Open a GGUF file as a bundle whose weights stay in the memory map."""
+"""Open a GGUF file of `--target gguf` as a bundle whose weights stay in the memory map."""
 
-import zlib
+from enum import IntEnum
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField, ReaderTensor
 from numpy.typing import NDArray
 
 from quant.formats import bfloat16
 from runtime_cpu.errors import InputError, require
 from runtime_cpu.io.bundle import Bundle
-from runtime_cpu.io.gguf_schema import ARCHITECTURE, to_bundle
+from runtime_cpu.io.checksums import verify_file
+from runtime_cpu.io.failures import opening
+from runtime_cpu.io.gguf_reader import LEAST_ALIGNMENT, MAX_ENTRIES, GgufReader, Value
+from runtime_cpu.io.gguf_schema import ARCHITECTURE, format_version, to_bundle
 
-TENSOR_TYPES: dict[GGMLQuantizationType, np.dtype] = {
-    GGMLQuantizationType.I8: np.dtype(np.uint8),  # GGUF has no unsigned tensors
-    GGMLQuantizationType.I32: np.dtype(np.int32),
-    GGMLQuantizationType.F16: np.dtype(np.float16),
-    GGMLQuantizationType.BF16: bfloat16.DTYPE,
-    GGMLQuantizationType.F32: np.dtype(np.float32),
+__all__ = ["MAX_ENTRIES", "TENSOR_TYPES", "read_gguf", "verify_gguf"]
+
+_ARCHITECTURE_KEY = "general.architecture"
+_FIRST_VERSION_WITH_CHECKSUM = 3
+
+
+class TensorType(IntEnum):
+    """Those of GGML's types that our files use."""
+
+    F32 = 0
+    F16 = 1
+    I8 = 24
+    I32 = 26
+    BF16 = 30
+
+
+TENSOR_TYPES: dict[TensorType, np.dtype] = {
+    TensorType.I8: np.dtype(np.uint8),  # GGUF has no unsigned tensors
+    TensorType.I32: np.dtype(np.int32),
+    TensorType.F16: np.dtype(np.float16),
+    TensorType.BF16: bfloat16.DTYPE,
+    TensorType.F32: np.dtype(np.float32),
 }
-MAX_ENTRIES = 1 << 17
 
 
-class _StrictReader(GGUFReader):
-    """The library's reader, made to stop at the end of the file and as soon as it sees another architecture."""
-
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> NDArray:
-        require(0 <= int(offset) <= len(self.data) - int(count) * np.dtype(dtype).itemsize, "it is truncated")
-        return np.frombuffer(self.data, dtype, int(count), int(offset))
-
-    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        if raw_type == GGUFValueType.ARRAY:
-            require(self._get(orig_offs, np.uint32)[0] != GGUFValueType.ARRAY, "it has nested metadata")
-            require(self._get(orig_offs + 4, np.uint64)[0] <= MAX_ENTRIES, "it has an overlong metadata list")
-        return super()._get_field_parts(orig_offs, raw_type)
-
-    def _push_field(self, field: ReaderField, skip_sum: bool = False) -> int:
-        if field.name in ("GGUF.tensor_count", "GGUF.kv_count"):
-            require(field.contents() <= MAX_ENTRIES, f"it has more than {MAX_ENTRIES} entries")
-        if field.name == "general.architecture" and field.contents() != ARCHITECTURE:
-            raise InputError(f"its architecture is {field.contents()!r}, so svdllm-export did not write it")
-        return super()._push_field(field, skip_sum)
+def _read_metadata(reader: GgufReader) -> dict[str, Value]:
+    metadata: dict[str, Value] = {}
+    for entry in reader.entries():
+        if entry.key == _ARCHITECTURE_KEY and entry.value != ARCHITECTURE:  # before another model's vocabulary is read
+            raise InputError(f"its architecture is {entry.value!r:.80}, so svdllm-export did not write it")
+        require(entry.key not in metadata, f"metadata {entry.key:.80} comes twice")
+        metadata[entry.key] = entry.value
+    require(_ARCHITECTURE_KEY in metadata, "it names no architecture")
+    return metadata
 
 
-def _array(tensor: ReaderTensor) -> NDArray:
-    require(tensor.tensor_type in TENSOR_TYPES, f"tensor {tensor.name} is of type {tensor.tensor_type.name}")
-    require(tensor.data_offset % 32 == 0, f"tensor {tensor.name} is misaligned")
-    return tensor.data.view(TENSOR_TYPES[tensor.tensor_type])
+def _is_finite(array: NDArray) -> bool:
+    if array.dtype == bfloat16.DTYPE:
+        array = bfloat16.decode(array)
+    return array.dtype.kind != "f" or bool(np.isfinite(array).all())
 
 
-def read_contents(path: Path) -> tuple[dict[str, Any], dict[str, NDArray]]:
-    """The metadata and the mapped tensors."""
-    with path.open("rb") as file:
-        require(file.read(4) == b"GGUF", "it is not a GGUF file")
-    with np.errstate(over="raise"):
-        reader = _StrictReader(path)
-    require("general.architecture" in reader.fields, "it names no architecture")
-    metadata = {name: field.contents() for name, field in reader.fields.items()}
-    return metadata, {tensor.name: _array(tensor) for tensor in reader.tensors}
+def _read_tensors(reader: GgufReader, alignment: Value) -> dict[str, NDArray]:
+    """Only the float tensors are touched: scales, gains and biases. Codes, the bulk of a file, are integers."""
+    if not isinstance(alignment, int) or alignment <= 0 or alignment % LEAST_ALIGNMENT:
+        raise InputError(f"its alignment is no multiple of {LEAST_ALIGNMENT}")
+    tensors: dict[str, NDArray] = {}
+    for info in reader.tensor_infos():
+        require(info.ggml_type in TensorType, f"tensor {info.name} is of GGML type {info.ggml_type}")
+        require(info.name not in tensors, f"tensor {info.name} comes twice")
+        tensors[info.name] = reader.tensor(info, TENSOR_TYPES[TensorType(info.ggml_type)], alignment)
+        # Activations are rounded to integers, which would turn a NaN into finite, wrong logits.
+        require(_is_finite(tensors[info.name]), f"tensor {info.name} holds values that are not finite")
+    return tensors
 
 
 def read_gguf(path: Path) -> Bundle:
-    try:
-        return to_bundle(*read_contents(path))
-    except OSError as error:
-        raise InputError(f"cannot open {path}: {error.strerror}") from error
-    except (ValueError, LookupError, ArithmeticError, RecursionError, zlib.error) as error:
-        raise InputError(f"cannot open {path}: {error}") from error
+    with opening(path):
+        reader = GgufReader(path)
+        metadata = _read_metadata(reader)
+        format_version(metadata)  # a later version is named as such, rather than by a tensor that it adds
+        tensors = _read_tensors(reader, metadata.get("general.alignment", LEAST_ALIGNMENT))
+        return to_bundle(metadata, tensors)
+
+
+def verify_gguf(path: Path) -> str:
+    with opening(path):
+        version = format_version(_read_metadata(GgufReader(path)))
+        return verify_file(path, expects_checksum=version >= _FIRST_VERSION_WITH_CHECKSUM)

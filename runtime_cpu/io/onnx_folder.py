@@ -1,54 +1,71 @@
 """The files and tensor names of an exported ONNX folder, and how to read what surrounds the graph."""
 
-import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from runtime_cpu.errors import InputError, require
-from runtime_cpu.io.figures import with_sizes
+from runtime_cpu.io.checksums import DIGESTS_FILE, is_unchanged, read_digests, require_unchanged, verify_folder
+from runtime_cpu.io.failures import opening
+from runtime_cpu.io.figures import Figures, with_sizes
+from runtime_cpu.io.manifest import Manifest, parse_manifest
 from runtime_cpu.text.vocabulary import Vocabulary
 
 FORMAT_VERSION = 1
-GRAPH_FILE, DATA_FILE, MANIFEST_FILE = "model.onnx", "model.onnx.data", "svdllm.json"
-TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, TEMPLATE_FILE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+GRAPH_FILE = "model.onnx"
+DATA_FILE = "model.onnx.data"
+MANIFEST_FILE = "svdllm.json"
 GENAI_FILE = "genai_config.json"
-FILES = {GRAPH_FILE, DATA_FILE, MANIFEST_FILE, TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, TEMPLATE_FILE, GENAI_FILE}
+TOKENIZER_FILE = "tokenizer.json"
+TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
+TOKENIZER_FILES = {TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, TEMPLATE_FILE}
+FILES = {GRAPH_FILE, DATA_FILE, MANIFEST_FILE, GENAI_FILE, DIGESTS_FILE, *TOKENIZER_FILES}
 
-PAST, PRESENT = "past_key_values.%d.%s", "present.%d.%s"
-EARLIER_COUNT, EARLIER_LOGITS = "earlier_positions", "earlier_logits"
+PAST = "past_key_values.%d.%s"
+PRESENT = "present.%d.%s"
+EARLIER_COUNT = "earlier_positions"
+EARLIER_LOGITS = "earlier_logits"
 
 
-def holds_only_an_export(folder: Path) -> bool:
-    return folder.is_dir() and all(entry.name in FILES for entry in folder.iterdir())
+def is_onnx_folder(path: Path) -> bool:
+    return (path / MANIFEST_FILE).is_file()
 
 
-def figures(manifest: dict[str, Any], file_bytes: int) -> dict[str, Any]:
+def onnx_figures(manifest: Manifest, file_bytes: int) -> Figures:
     return with_sizes(
         manifest["model"],
-        file_bytes,
-        manifest["kv_bytes_per_token"],
-        weights_ram_bytes=manifest["weights_ram_bytes"],
+        file_bytes=file_bytes,
+        kv_bytes_per_token=manifest["kv_bytes_per_token"],
+        weights_ram_bytes=manifest.get("weights_ram_bytes", file_bytes),
         runtime="stock ONNX Runtime and ONNX Runtime GenAI",
     )
 
 
-def read_vocabulary(folder: Path, manifest: dict[str, Any]) -> Vocabulary:
+def read_vocabulary(folder: Path, stop_ids: Sequence[int], special_tokens: Mapping[str, str]) -> Vocabulary:
     template = folder / TEMPLATE_FILE
     return Vocabulary(
         (folder / TOKENIZER_FILE).read_text(encoding="utf-8"),
-        tuple(manifest["stop_ids"]),
+        tuple(stop_ids),
         template.read_text(encoding="utf-8") if template.exists() else None,
-        dict(manifest["special_tokens"]),
+        dict(special_tokens),
     )
 
 
-def read_folder(folder: Path) -> tuple[dict[str, Any], Vocabulary]:
-    """The folder's figures and its vocabulary."""
-    try:
-        manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
-        version = manifest["format_version"]
-        require(version == FORMAT_VERSION, f"its format version is {version}; this release reads {FORMAT_VERSION}")
-        size = sum(file.stat().st_size for file in folder.iterdir() if file.name in FILES)
-        return figures(manifest, size), read_vocabulary(folder, manifest)
-    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-        raise InputError(f"cannot open {folder}: {error}") from error
+def read_folder(folder: Path) -> tuple[Figures, Vocabulary]:
+    with opening(folder):
+        manifest = parse_manifest((folder / MANIFEST_FILE).read_bytes(), FORMAT_VERSION)
+        file_bytes = sum(file.stat().st_size for file in folder.iterdir() if file.name in FILES)
+        vocabulary = read_vocabulary(folder, manifest["stop_ids"], manifest["special_tokens"])
+        return onnx_figures(manifest, file_bytes), vocabulary
+
+
+def verify_onnx_folder(folder: Path) -> str:
+    with opening(folder):
+        return verify_folder(folder, editable=GENAI_FILE)
+
+
+def verify_weights(folder: Path) -> None:
+    """For loading, when ONNX Runtime is about to read them all anyway. An edited graph may bring its own weights."""
+    with opening(folder):
+        digests = read_digests(folder)
+        if digests and is_unchanged(folder / GRAPH_FILE, digests):
+            require_unchanged(folder / DATA_FILE, digests)

@@ -3,11 +3,11 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from quant.formats import STEP_COLUMNS, TILE_ROWS
 from runtime_cpu.ir.decoder import Decoder
 from targets.bench.latency import matrices_per_token
+from targets.bench.records import Estimate
 
 CYCLES_FILE = Path(__file__).with_name("cycles.json")
 """By core and format, the cycles that llvm-mca gives a step of the decode loop. benchmarks/loops.py writes it."""
@@ -40,13 +40,10 @@ def decode_seconds(decoder: Decoder, board: Board, cycles: dict[str, float]) -> 
     return total
 
 
-def estimates(decoder: Decoder) -> list[dict[str, Any]]:
+def estimates(decoder: Decoder) -> list[Estimate]:
     cycles = json.loads(CYCLES_FILE.read_text())
-    return [
-        {
-            "board": name,
-            "core": board.core,
-            "estimated_decode_tokens_per_second": 1 / decode_seconds(decoder, board, cycles[board.core]),
-        }
-        for name, board in BOARDS.items()
-    ]
+    results = []
+    for name, board in BOARDS.items():
+        seconds = decode_seconds(decoder, board, cycles[board.core])
+        results.append(Estimate(board=name, core=board.core, estimated_decode_tokens_per_second=1 / seconds))
+    return results

@@ -5,118 +5,84 @@ import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quant.formats.matrix import Matrix
 from runtime_cpu.backends.kernels import Engine
-from runtime_cpu.errors import require
 from runtime_cpu.ir.decoder import Decoder
 from runtime_cpu.model import Model
 from runtime_cpu.native.library import kernels
 from runtime_cpu.native.threads import address
+from targets.bench.records import Latency, Run
+from targets.bench.reference import STOCK_TOLERANCE, Agreement, Reference, likely_text, logit_error, sampled
+from targets.bench.workload import Workload
+
+__all__ = [
+    "Workload",
+    "likely_text",
+    "logit_error",
+    "matrices_per_token",
+    "measure_latency",
+    "memory_bandwidth",
+    "peak_rss_bytes",
+    "time_unchecked",
+]
 
 _BANDWIDTH_BYTES = 1 << 29
-_CHECKED_TOKENS = 16
-Feed = tuple[int, int]
-"""The start and stop of the positions that are fed at once."""
-TOLERANCE = 0.2  # our kernels agree exactly, ONNX Runtime's to about 0.04, and gibberish scores above 1
+_BANDWIDTH_ROUNDS = 7
+_CACHE_LINE_BYTES = 64
 
 
-@dataclass(frozen=True)
-class Workload:
-    """With `depth` tokens already cached: a prompt at once, and, from the same depth, tokens one by one."""
-
-    prompt: int = 128
-    generate: int = 48
-    depth: int = 0
-    repeats: int = 5
-
-    def __post_init__(self) -> None:
-        require(
-            min(self.prompt, self.generate, self.repeats) > 0, "--prompt, --generate and --repeats must be positive"
-        )
-        require(self.depth >= 0, f"--depth must be 0 or more, not {self.depth}")
-
-    @property
-    def context(self) -> int:
-        return self.depth + max(self.prompt, self.generate)
-
-
-def logit_error(logits: np.ndarray, reference: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(logits - reference))) / reference.std())
-
-
-def random_ids(vocab: int, count: int) -> list[int]:
-    return np.random.default_rng(0).integers(vocab, size=count).tolist()
-
-
-def likely_text(engine: Engine, count: int) -> tuple[list[int], np.ndarray]:
-    """Distinct tokens that the model itself finds likeliest, and the logits after each, from decoding them one by one.
-
-    Runtimes are compared on these. After random tokens, a 2-bit model can blow one rounding up into other logits.
-    """
-    ids, rows = [engine.vocab // 64], []
-    for position in range(count):
-        rows.append(logits := engine.feed(ids[-1:], position, 1)[0])
-        unused = logits.copy()
-        unused[ids] = -np.inf
-        ids.append(int(unused.argmax()))
-    return ids[:count], np.stack(rows)
-
-
-def timed_feeds(workload: Workload) -> list[Feed]:
-    """The filling of the cache, then the prefills and the rounds of decoding, each with one more to warm up."""
-    depth, rounds = workload.depth, workload.repeats + 1
-    decoding = [(at, at + 1) for at in range(depth, depth + workload.generate)]
-    return [(0, depth)] * (depth > 0) + [(depth, depth + workload.prompt)] * rounds + decoding * rounds
-
-
-def latency_figures(workload: Workload, seconds: Sequence[float]) -> dict[str, Any]:
-    """Medians over the repeats, from the time of each of `timed_feeds`."""
-    prefills, rounds = np.split(np.array(seconds[workload.depth > 0 :]), [workload.repeats + 1])
-    first_token, rounds = median(prefills[1:].tolist()), rounds.reshape(-1, workload.generate)[1:]
-    return {
-        "depth": workload.depth,
-        "first_token_seconds": first_token,
-        "prefill_tokens_per_second": workload.prompt / first_token,
-        "decode_tokens_per_second": workload.generate / median(rounds.sum(1).tolist()),
-        "token_seconds_median": float(np.median(rounds)),
-        "token_seconds_p95": float(np.percentile(rounds, 95)),
-    }
-
-
-def measure_latency(model: Model, workload: Workload) -> dict[str, Any]:
-    """The tokens are random, and none is sampled."""
-    engine = model.engine
-    require(workload.context <= engine.context, f"this needs {workload.context} tokens of context, of {engine.context}")
-    ids = random_ids(engine.vocab, workload.context)
-
-    def timed(start: int, stop: int) -> float:
+def _time_feeds(engine: Engine, ids: Sequence[int], workload: Workload) -> tuple[Latency, NDArray]:
+    """Also gives the sampled logits of the checked feeds."""
+    seconds = []
+    rows = []
+    for feed in workload.feeds():
         began = time.perf_counter()
-        engine.feed(ids[start:stop], start, 1)
-        return time.perf_counter() - began
+        logits = engine.feed(ids[feed.start : feed.stop], feed.start, 1)
+        seconds.append(time.perf_counter() - began)
+        if feed.checked:
+            rows.append(sampled(logits))
+    return workload.latency(seconds), np.concatenate(rows)
 
+
+def time_unchecked(model: Model, workload: Workload) -> Latency:
+    """On random tokens."""
+    workload.require_fit(model.engine.context)
+    ids = np.random.default_rng(0).integers(model.engine.vocab, size=workload.context).tolist()
     with model.borrowed_cache():
-        checked, one_by_one = likely_text(engine, min(_CHECKED_TOKENS, workload.context))
-        together = engine.feed(checked, 0, len(checked))
-        figures = latency_figures(workload, [timed(*feed) for feed in timed_feeds(workload)])
+        return _time_feeds(model.engine, ids, workload)[0]
+
+
+def measure_latency(
+    model: Model, workload: Workload, tolerance: float = STOCK_TOLERANCE, long_threshold: int = 0
+) -> Run:
+    """Time a workload, and check the logits that the timed calls themselves returned."""
+    engine = model.engine
+    workload.require_fit(engine.context)
+    with model.borrowed_cache():
+        reference = Reference.compute(engine, workload, long_threshold)
+        latency, logits = _time_feeds(engine, reference.ids, workload)
+    agreement = Agreement.of(logits, reference.wanted(workload.feeds()))
     return {
         "engine": engine.name,
         "threads": engine.threads,
-        **figures,
+        "depth": workload.depth,
+        **latency,
         "kv_bytes_per_token": engine.kv_bytes_per_token,
-        "verified": logit_error(one_by_one, together) <= TOLERANCE,
+        "logit_error": agreement.error,
+        "verified": agreement.is_within(tolerance) and reference.decoded.is_within(tolerance),
     }
 
 
 def peak_rss_bytes() -> int:
     if sys.platform == "linux":  # where getrusage would count the parent's memory from before exec
-        return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+        kilobytes = Path("/proc/self/status").read_bytes().partition(b"VmHWM:")[2].split()[0]
+        return 1024 * int(kilobytes)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
@@ -129,10 +95,13 @@ def matrices_per_token(decoder: Decoder) -> list[Matrix]:
 
 def memory_bandwidth(threads: int) -> float:
     """Bytes a second that these threads read from a buffer far larger than the caches."""
-    shares, read, times = np.ones((threads, _BANDWIDTH_BYTES // threads // 64, 64), np.uint8), kernels().read, []
+    lines = _BANDWIDTH_BYTES // threads // _CACHE_LINE_BYTES
+    shares = np.ones((threads, lines * _CACHE_LINE_BYTES), np.uint8)
+    read = kernels().read
+    seconds = []
     with ThreadPoolExecutor(threads) as pool:
-        for _ in range(7):
+        for _ in range(_BANDWIDTH_ROUNDS):
             began = time.perf_counter()
             list(pool.map(lambda share: read(address(share), share.nbytes), shares))
-            times.append(time.perf_counter() - began)
-    return shares.nbytes / median(times)
+            seconds.append(time.perf_counter() - began)
+    return shares.nbytes / median(seconds)

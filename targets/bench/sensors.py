@@ -1,7 +1,6 @@
 """What a Linux or Android device says of its processor and its temperature."""
 
-from typing import Any
-
+from targets.bench.records import Sensors
 from targets.bench.transports import Transport
 
 _CPU = "/sys/devices/system/cpu/cpu[0-9]*"
@@ -14,8 +13,9 @@ f=/sys/devices/platform/soc/soc:firmware/get_throttled; [ -r $f ] && echo "cooli
 true
 """
 _FEATURES = "asimd asimddp i8mm bf16 sve sve2 sme atomics avx2 fma avx512f avx512_vnni avx512vbmi gfni".split()
+_MAX_CELSIUS = 150  # a hotter reading is from a sensor that is not connected
 
-Readings = dict[str, list[str]]
+type Readings = dict[str, list[str]]
 
 
 def read_sensors(device: Transport) -> Readings:
@@ -26,17 +26,19 @@ def read_sensors(device: Transport) -> Readings:
     return readings
 
 
-def sensor_figures(before: Readings, after: Readings) -> dict[str, Any]:
+def _numbers(readings: Readings, key: str) -> list[int]:
+    return [int(value) for value in readings.get(key, ()) if value.isdecimal()]
+
+
+def sensor_figures(before: Readings, after: Readings) -> Sensors:
     """`throttled` and `celsius` are None where the device does not tell."""
-
-    def numbers(readings: Readings, key: str) -> list[int]:
-        return [int(value) for value in readings.get(key, ()) if value.isdigit()]
-
-    cooling, events = numbers(after, "cooling"), numbers(after, "events")
-    throttled = any(cooling) or sum(events) > sum(numbers(before, "events"))
+    cooling = _numbers(after, "cooling")
+    events = _numbers(after, "events")
+    throttled = any(cooling) or sum(events) > sum(_numbers(before, "events"))
     features = after.get("Features") or after.get("flags", [])
-    return {
-        "cpu_features": [name for name in _FEATURES if name in features],
-        "throttled": throttled if cooling or events else None,
-        "celsius": max((value / 1000 for value in numbers(after, "temperature") if value < 150_000), default=None),
-    }
+    degrees = [millidegrees / 1000 for millidegrees in _numbers(after, "temperature")]
+    return Sensors(
+        cpu_features=[name for name in _FEATURES if name in features],
+        throttled=throttled if cooling or events else None,
+        celsius=max((value for value in degrees if value < _MAX_CELSIUS), default=None),
+    )

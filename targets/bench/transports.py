@@ -14,6 +14,8 @@ from runtime_cpu.errors import InputError, require
 
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=15", "ServerAliveInterval=5", "ServerAliveCountMax=4")
 _SSH_FAILED = 255
+_SSH_HOST = re.compile(r"(\w[\w.-]*@)?[\w:][\w.:%-]*")
+_ADB_LOST = re.compile("device.* (not found|offline|unauthorized)|no devices|closed")
 _ARM_CORE = "processor: {}\nFeatures: fp asimd\nCPU implementer: 0x41\nCPU architecture: 8\nCPU variant: 0x0\n"
 _ARM_CORE += "CPU part: 0xd03\nCPU revision: 4\n\n"
 _CROSS_LIBRARIES = "/usr/aarch64-linux-gnu"
@@ -31,6 +33,8 @@ class Transport:
     """Where work folders go, as the shell reads it."""
     launcher: tuple[str, ...] = ()
     """What runs a program of the device's architecture."""
+    is_android = False
+    is_emulated = False
 
     def _shell(self, script: str) -> list[str]:
         return ["sh", "-c", script]
@@ -51,8 +55,12 @@ class Transport:
     def run(self, script: str, doing: str) -> str:
         return self._call(self._shell(script), doing).decode(errors="replace")
 
+    def last_line(self, script: str, doing: str) -> str:
+        """A login script may print before ours does."""
+        return self.run(script, doing).strip().rpartition("\n")[2]
+
     def architecture(self) -> str:
-        system, _, machine = self.run("uname -sm", "connecting").strip().rpartition("\n")[2].partition(" ")
+        system, _, machine = self.last_line("uname -sm", "connecting").partition(" ")
         require(system == "Linux", f"{self.name} runs {system}, and only Linux and Android devices can be timed")
         return machine
 
@@ -77,12 +85,11 @@ class Ssh(Transport):
         except ValueError as error:
             raise InputError(f"{address} is no ssh address: {error}") from error
         host = re.sub(r":\d*$|[][]", "", parts.netloc)
-        require(
-            re.fullmatch(r"(\w[\w.-]*@)?[\w:][\w.:%-]*", host), f"{address} is not ssh://[USER@]HOST[:PORT][/FOLDER]"
-        )
-        program, *own = shlex.split(os.environ.get("SVDLLM_SSH") or "ssh")
+        require(_SSH_HOST.fullmatch(host), f"{address} is not ssh://[USER@]HOST[:PORT][/FOLDER]")
+        program, *user_options = shlex.split(os.environ.get("SVDLLM_SSH") or "ssh")
         options = [word for option in _SSH_OPTIONS for word in ("-o", option)]
-        self.name, self._command = host, [_program(program, "OpenSSH"), *own, *options, *port, "-T", "--", host]
+        self.name = host
+        self._command = [_program(program, "OpenSSH"), *user_options, *options, *port, "-T", "--", host]
         if parts.path.strip("/"):
             self.folder = shlex.quote(unquote(parts.path))
 
@@ -95,18 +102,19 @@ class Ssh(Transport):
 
 class Adb(Transport):
     folder = "/data/local/tmp"
+    is_android = True
 
     def __init__(self, serial: str) -> None:
         self.name = serial or "the Android device"
-        self._command = [_program("adb", "Android's platform tools"), *(["-s", serial] if serial else [])]
+        self._command = [_program("adb", "Android's platform tools")]
+        if serial:
+            self._command += ["-s", serial]
 
     def _shell(self, script: str) -> list[str]:
         return [*self._command, "shell", "-n", "-T", script]
 
     def _lost(self, status: int, message: str) -> bool:
-        return status == _SSH_FAILED or bool(
-            re.search("device.* (not found|offline|unauthorized)|no devices|closed", message)
-        )
+        return status == _SSH_FAILED or bool(_ADB_LOST.search(message))
 
     def send(self, source: Path, target: str) -> None:
         self._call([*self._command, "push", str(source.resolve()), target], f"copying {source.name}")
@@ -116,8 +124,11 @@ class Adb(Transport):
 
 
 class Emulator(Transport):
+    is_emulated = True
+
     def __init__(self, cpu: str) -> None:
-        self.name, program = f"qemu:{cpu}", _program("qemu-aarch64", "the qemu-user package")
+        self.name = f"qemu:{cpu}"
+        program = _program("qemu-aarch64", "the qemu-user package")
         known = subprocess.run([program, "-cpu", "help"], capture_output=True, text=True).stdout.split()
         require(cpu in known, f"QEMU has no processor {cpu!r}; try cortex-a53, cortex-a76 or max")
         # QEMU looks for files here first. ONNX Runtime crashes on an x86 machine's own /proc/cpuinfo.
@@ -137,7 +148,6 @@ def transport(address: str) -> Transport:
         return Ssh(address)
     if address.startswith("adb://"):
         return Adb(address.removeprefix("adb://"))
-    require(
-        address.startswith("qemu:"), f"--on takes local, ssh://HOST, adb://SERIAL, qemu:CPU or estimate, not {address}"
-    )
-    return Emulator(address.removeprefix("qemu:"))
+    if address.startswith("qemu:"):
+        return Emulator(address.removeprefix("qemu:"))
+    raise InputError(f"--on takes local, ssh://HOST, adb://SERIAL, qemu:CPU or estimate, not {address}")

@@ -1,16 +1,17 @@
 """Write a bundle as one GGUF file."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from gguf import GGUFValueType, GGUFWriter
+from gguf import GGMLQuantizationType, GGUFValueType, GGUFWriter
 
 from runtime_cpu.io.bundle import Bundle
-from runtime_cpu.io.figures import gguf_figures
+from runtime_cpu.io.figures import Figures, gguf_figures
 from runtime_cpu.io.gguf_file import TENSOR_TYPES
+from runtime_cpu.io.gguf_reader import Scalar
 from runtime_cpu.io.gguf_schema import ARCHITECTURE, to_metadata, to_tensors
-from targets.gguf import container as gguf_container
+from targets.gguf import container
+from targets.replacing import is_untouched_file
 from targets.target import Target
 
 ALIGNMENT = 64
@@ -20,10 +21,10 @@ _VALUE_TYPES = {
     float: GGUFValueType.FLOAT64,
     str: GGUFValueType.STRING,
 }
-_TENSOR_TYPES = {dtype: kind for kind, dtype in TENSOR_TYPES.items()}
+_TENSOR_TYPES = {dtype: GGMLQuantizationType(kind) for kind, dtype in TENSOR_TYPES.items()}
 
 
-def _add(writer: GGUFWriter, key: str, value: Any) -> None:
+def _add(writer: GGUFWriter, key: str, value: Scalar | tuple[Scalar, ...]) -> None:
     if isinstance(value, tuple):
         writer.add_key_value(key, value, GGUFValueType.ARRAY, _VALUE_TYPES[type(value[0])])
     else:
@@ -33,6 +34,7 @@ def _add(writer: GGUFWriter, key: str, value: Any) -> None:
 def _header(bundle: Bundle) -> GGUFWriter:
     writer = GGUFWriter(None, ARCHITECTURE)
     writer.add_custom_alignment(ALIGNMENT)
+    container.reserve_checksum(writer)
     for key, value in to_metadata(bundle).items():
         _add(writer, key, value)
     for name, array in to_tensors(bundle):
@@ -41,16 +43,17 @@ def _header(bundle: Bundle) -> GGUFWriter:
 
 
 def write(bundle: Bundle, path: Path) -> None:
-    gguf_container.write(_header(bundle), ([array] for _, array in to_tensors(bundle)), ALIGNMENT, path)
+    tensors = ([array] for _, array in to_tensors(bundle))
+    container.write(_header(bundle), tensors, ALIGNMENT, path)
 
 
 def size(bundle: Bundle) -> int:
     """The bytes that `write` would take. Only the arrays' shapes are read."""
-    return gguf_container.size(_header(bundle), ALIGNMENT)
+    return container.size(_header(bundle), ALIGNMENT)
 
 
-def predict(bundle: Bundle) -> dict[str, Any]:
+def predict(bundle: Bundle) -> Figures:
     return gguf_figures(bundle, size(bundle))
 
 
-TARGET = Target(".gguf", write, predict, Path.is_file)
+TARGET = Target(".gguf", write, predict, is_untouched_file)

@@ -19,9 +19,9 @@ from exporter.models.layout import Band
 from quant.formats import FORMATS
 from runtime_cpu import InputError
 from targets.bench import remote
-from targets.bench.latency import Workload
 from targets.bench.sensors import sensor_figures
-from targets.bench.transports import DeviceError, transport
+from targets.bench.transports import DeviceError, Transport, transport
+from targets.bench.workload import Workload
 from targets.gguf import file as gguf
 from tests import tiny
 from tests.exporter.test_cli import command, figures
@@ -110,6 +110,20 @@ def test_a_full_disk_and_wrong_logits_are_caught(sshd, gguf_path, monkeypatch):
         device, "send", lambda source, target: send(other if source == Path(gguf_path) else source, target)
     )
     assert not remote.bench_on(device, Path(gguf_path), [1], [Workload(8, 4, 0, 1)])[0]["verified"]
+
+
+def test_a_device_that_is_wrong_only_at_depth_is_caught(tmp_path, monkeypatch):
+    bundle = tiny.random_bundle()
+    windowed = replace(tiny.FLAT_CONFIG, windows=(40, 40)).with_blocks(2)
+    gguf.write(bundle, tmp_path / "model.gguf")
+    gguf.write(replace(bundle, decoder=replace(bundle.decoder, config=windowed)), tmp_path / "windowed.gguf")
+    device = Transport()
+    send = device.send
+    swapped = {tmp_path / "model.gguf": tmp_path / "windowed.gguf"}
+    monkeypatch.setattr(device, "send", lambda source, target: send(swapped.get(source, source), target))
+    workloads = [Workload(8, 4, 0, 1), Workload(8, 4, 100, 1), Workload(100, 4, 0, 1)]
+    runs = remote.bench_on(device, tmp_path / "model.gguf", [1], workloads)
+    assert [run["verified"] for run in runs] == [True, False, False]
 
 
 def test_bad_and_unreachable_addresses(gguf_path):

@@ -5,14 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from gguf import GGUFReader, GGUFWriter
+from gguf import GGMLQuantizationType, GGUFReader, GGUFWriter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import runtime_cpu
 from runtime_cpu import InputError
 from runtime_cpu.io import gguf_schema
-from runtime_cpu.io.gguf_file import read_gguf
+from runtime_cpu.io.gguf_file import TensorType, read_gguf
+from runtime_cpu.io.gguf_reader import GgufReader
 from targets.gguf import file as gguf
 from tests import tiny
 
@@ -39,12 +40,23 @@ def test_gguf_dump_reads_it(gguf_path):
     )
     for expected in (
         "general.architecture = 'svdllm'",
-        "svdllm.format_version = 2",
+        "svdllm.format_version = 3",
         "blk.1.down.0.1.e8p",
         "chat_template",
     ):
         assert expected in dump.stdout
     assert max(len(tensor.name) for tensor in GGUFReader(gguf_path).tensors) < 64
+
+
+def test_our_reader_agrees_with_the_librarys(written):
+    theirs = GGUFReader(written)
+    ours = GgufReader(written)
+    wanted = {key: field.contents() for key, field in theirs.fields.items() if not key.startswith("GGUF.")}
+    assert {entry.key: entry.value for entry in ours.entries()} == wanted
+    for info, tensor in zip(ours.tensor_infos(), theirs.tensors, strict=True):
+        assert (info.name, list(info.shape[::-1])) == (tensor.name, tensor.shape.tolist())
+        assert (info.ggml_type, info.offset) == (tensor.tensor_type, tensor.data_offset - theirs.data_offset)
+    assert all(kind == GGMLQuantizationType[kind.name] for kind in TensorType)
 
 
 def test_a_foreign_file_is_refused_by_name(tmp_path):
@@ -64,9 +76,9 @@ def test_a_foreign_file_is_refused_by_name(tmp_path):
 
 def test_a_later_format_version_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(gguf_schema, "FORMAT_VERSION", 3)
+        later.setattr(gguf_schema, "FORMAT_VERSION", 4)
         gguf.write(tiny.random_bundle(), tmp_path / "model")
-    with pytest.raises(InputError, match="format version is 3"):
+    with pytest.raises(InputError, match="format version is 4"):
         runtime_cpu.load(tmp_path / "model")
 
 

@@ -16,8 +16,9 @@ import runtime_cpu
 from exporter import pipeline
 from exporter.allocate import planner
 from runtime_cpu import InputError
-from runtime_cpu.loading import inspect
+from runtime_cpu.loading import inspect, read_figures
 from targets.bench.latency import logit_error
+from targets.hf.folder import TARGET
 from tests import tiny
 
 IDS = tiny.token_ids(60)
@@ -87,18 +88,35 @@ def test_a_fine_tuned_folder_exports(export, folder, tmp_path):
     assert logit_error(runtime_cpu.load(summary["path"]).logits(IDS), wanted) < 0.03
 
 
-def test_inspect_reads_no_weights_and_damage_is_named(folder, tmp_path):
+def test_a_folder_saved_again_in_place_opens_but_is_not_replaced(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "tuned")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model.get_parameter("final").data *= 2
+    model.save_pretrained(copy)
+    assert inspect(copy)["checksums"] == "none"
+    assert logit_error(runtime_cpu.load(copy).logits(IDS), 2 * runtime_cpu.load(folder).logits(IDS)) < 0.002
+    assert not TARGET.replaces(copy)
+
+
+def test_a_checkpoint_beside_the_shards_is_not_read(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    final = load_file(min(copy.glob("*.safetensors")))["final"]
+    save_file({"final": -final}, copy / "model-best.safetensors")
+    assert np.array_equal(runtime_cpu.load(copy).logits(IDS), runtime_cpu.load(folder).logits(IDS))
+
+
+def test_figures_need_no_weights_and_damage_is_named(folder, tmp_path):
     shard = sorted(shutil.copytree(folder, tmp_path / "copy").glob("*.safetensors"))[1]
     tensors = {name: values.copy() for name, values in load_file(shard).items()}
     weight = tensors["layers.0.up.0.weight"]
     weight[3, 5] = np.nan
     save_file(tensors, shard)
-    assert inspect(shard.parent)["layers"] == inspect(Path(folder))["layers"]
+    assert read_figures(shard.parent)["layers"] == inspect(Path(folder))["layers"]
     with pytest.raises(InputError, match="not finite"):
         runtime_cpu.load(shard.parent)
     save_file(tensors | {"layers.0.up.0.weight": np.vstack([weight, weight[:1]])}, shard)
     with pytest.raises(InputError, match="bad shape"):
-        inspect(shard.parent)
+        read_figures(shard.parent)
 
 
 def test_size_is_advised_only_where_it_is_accepted(export, monkeypatch):

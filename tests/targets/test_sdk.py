@@ -18,6 +18,7 @@ from targets.sdk.folder import LIBRARY, build_inputs, cross_compile
 from targets.sdk.platforms import LINUX, PLATFORMS
 from tests import families, tiny
 from tests.exporter.test_cli import command, figures
+from tests.targets.test_integrity import NOT_FINITE, with_last_number
 
 TESTS = Path(__file__).parents[1]
 PROMPT = tiny.tokenizer().encode(tiny.text(2)).ids
@@ -94,6 +95,26 @@ def test_errors_are_statuses(call, sdk, gguf_path, tmp_path):
     assert draws[0] == draws[1] != draws[2]
     declared = re.findall(r"SVDLLM_(\w+) = (\d)", (sdk / "include/svdllm.h").read_text())
     assert {name: int(number) for name, number in declared} == Status.__members__
+
+
+def test_verify_checks_every_byte_and_knows_older_files(call, gguf_path, tmp_path):
+    assert call("verify", None) == Status.ARGUMENT
+    assert call("verify", made(call, "open", bytes(TESTS / "stored/version2.gguf"))) == Status.VERSION
+    content = Path(gguf_path).read_bytes()
+    last_flipped = content[:-1] + bytes([content[-1] ^ 1])
+    renamed_key = content.replace(b"svdllm.checksum", b"svdllm.checksun")
+    for index, copy in enumerate([content, last_flipped, renamed_key, content + b"\0"]):
+        (tmp_path / f"{index}.apk").write_bytes(bytes(5004) + copy + b"other assets")
+        with (tmp_path / f"{index}.apk").open("rb") as file:
+            model = made(call, "open_fd", file.fileno(), ctypes.c_int64(5004), ctypes.c_int64(len(copy)))
+        assert call("verify", model) == (Status.OK if copy == content else Status.DAMAGED)
+        call("close", model)
+
+
+@pytest.mark.parametrize(("name", "infinity"), NOT_FINITE)
+def test_opening_refuses_numbers_that_are_not_finite(call, tmp_path, name, infinity):
+    path = with_last_number(tmp_path / "model.gguf", name, infinity)
+    assert call("open", bytes(path), ctypes.byref(ctypes.c_void_p())) == Status.DAMAGED
 
 
 def test_a_file_of_version_1_runs(call):

@@ -62,19 +62,29 @@ int backend_open(char **arguments, int threads, int context, const char **name) 
 
     int vocab = atoi(arguments[2]);
     caches = 2 * (size_t)atoi(arguments[3]);
-    inputs = zeros(INPUTS + caches, 8), input_names = zeros(INPUTS + caches, 8);
-    outputs = zeros(1 + caches, 8), output_names = zeros(1 + caches, 8);
-    input_names[0] = "input_ids", input_names[1] = "attention_mask", input_names[2] = "position_ids";
+    inputs = zeros(INPUTS + caches, 8);
+    input_names = zeros(INPUTS + caches, 8);
+    outputs = zeros(1 + caches, 8);
+    output_names = zeros(1 + caches, 8);
+    input_names[0] = "input_ids";
+    input_names[1] = "attention_mask";
+    input_names[2] = "position_ids";
     output_names[0] = "logits";
-    outputs[0] = tensor(logits = zeros((size_t)vocab, 4), FLOAT, 3, (int64_t[]){1, 1, vocab});
+    logits = zeros((size_t)vocab, 4);
+    outputs[0] = tensor(logits, FLOAT, 3, (int64_t[]){1, 1, vocab});
     for (size_t cache = 0; cache < caches; cache++) { /* past and present share a buffer */
         int64_t shape[] = {1, atoi(arguments[4]), context, atoi(arguments[5])};
         inputs[INPUTS + cache] = outputs[1 + cache] = tensor(NULL, FLOAT, 4, shape);
         input_names[INPUTS + cache] = cache_name("past_key_values", cache);
         output_names[1 + cache] = cache_name("present", cache);
     }
-    tokens = zeros((size_t)context, 8), mask = zeros((size_t)context, 8), positions = zeros((size_t)context, 8);
-    for (int at = 0; at < context; at++) mask[at] = 1, positions[at] = at;
+    tokens = zeros((size_t)context, 8);
+    mask = zeros((size_t)context, 8);
+    positions = zeros((size_t)context, 8);
+    for (int at = 0; at < context; at++) {
+        mask[at] = 1;
+        positions[at] = at;
+    }
     return vocab;
 }
 

@@ -2,6 +2,7 @@
 #include "internal.h"
 
 enum { STRING = 8, ARRAY = 9, MOST_DIMENSIONS = 4, LEAST_ALIGNMENT = 32 };
+enum { F32 = 0, F16 = 1, BF16 = 30 }; /* GGML's float types */
 
 /* A reader that has run out gives zeros from then on. */
 typedef struct {
@@ -19,13 +20,13 @@ static Span take(Reader *reader, uint64_t size) {
     return (Span){reader->left.data - size, size};
 }
 
-static uint64_t little_endian(Span bytes) {
+uint64_t svdllm_integer(Span bytes) {
     uint64_t value = 0;
     if (bytes.size && bytes.size <= sizeof value) memcpy(&value, bytes.data, bytes.size);
     return value;
 }
 
-static uint64_t number(Reader *reader, size_t size) { return little_endian(take(reader, size)); }
+static uint64_t number(Reader *reader, size_t size) { return svdllm_integer(take(reader, size)); }
 static Span string(Reader *reader) { return take(reader, number(reader, 8)); }
 
 static int starts_with(Span text, const char *start) {
@@ -56,17 +57,59 @@ static Span value(Reader *reader) {
     return (Span){start, (size_t)(reader->left.data - start)};
 }
 
-/* Its address is still an offset into the data. */
-static Entry tensor(Reader *reader, uint64_t limit) {
-    Span name = string(reader);
-    uint64_t dimensions = number(reader, 4), size = 1;
+typedef struct {
+    Span name;
+    uint64_t type;
+    uint64_t offset; /* into the data, which follows the header */
+    uint64_t size;
+} TensorInfo;
+
+static TensorInfo tensor_info(Reader *reader, uint64_t file_size) {
+    TensorInfo info = {.name = string(reader)};
+    uint64_t dimensions = number(reader, 4);
+    uint64_t count = 1;
     reader->failed |= dimensions > MOST_DIMENSIONS;
     for (uint64_t i = 0; i < dimensions && !reader->failed; i++) {
-        reader->failed |= __builtin_mul_overflow(size, number(reader, 8), &size) || size > limit;
+        reader->failed |= __builtin_mul_overflow(count, number(reader, 8), &count) || count > file_size;
     }
-    uint64_t type = number(reader, 4), offset = number(reader, 8), item = ITEM_BYTES(type);
-    reader->failed |= !item || offset > limit || offset % LEAST_ALIGNMENT;
-    return (Entry){key_of(name), (int64_t)offset, (int64_t)(size * item), !starts_with(name, "tokenizer.")};
+    info.type = number(reader, 4);
+    info.offset = number(reader, 8);
+    uint64_t item_size = ITEM_BYTES(info.type);
+    info.size = count * item_size;
+    reader->failed |= !item_size || info.offset > file_size || info.offset % LEAST_ALIGNMENT;
+    return info;
+}
+
+/* Activations are rounded to integers, which would turn a NaN into finite, wrong logits. Only scales, gains and biases
+ * are floats, so the bulk of a file stays unread. */
+static int is_finite(Span values, uint64_t type) {
+    if (type != F32 && type != F16 && type != BF16) return 1;
+    size_t item_size = ITEM_BYTES(type);
+    uint16_t exponent = type == F16 ? 0x7C00 : 0x7F80; /* within a number's last two bytes */
+    for (size_t end = item_size; end <= values.size; end += item_size) {
+        uint16_t high;
+        memcpy(&high, values.data + end - sizeof high, sizeof high);
+        if ((high & exponent) == exponent) return 0;
+    }
+    return 1;
+}
+
+/* Fills in `count` entries. Returns whether every tensor lies within the file and is finite. */
+static int read_tensors(Reader reader, Span file, uint64_t alignment, Entry *entries, uint64_t count) {
+    Reader data = reader;
+    for (uint64_t i = 0; i < count; i++) tensor_info(&data, file.size);
+    uint64_t header_size = file.size - data.left.size;
+    take(&data, (alignment - header_size % alignment) % alignment);
+    if (data.failed) return 0;
+    for (uint64_t i = 0; i < count; i++) {
+        TensorInfo info = tensor_info(&reader, file.size);
+        if (info.offset + info.size > data.left.size) return 0;
+        Span values = {data.left.data + info.offset, (size_t)info.size};
+        if (!is_finite(values, info.type)) return 0;
+        int is_for_kernels = !starts_with(info.name, "tokenizer.");
+        entries[i] = (Entry){key_of(info.name), ADDRESS(values.data), (int64_t)values.size, is_for_kernels};
+    }
+    return 1;
 }
 
 static int by_key(const void *a, const void *b) {
@@ -74,26 +117,24 @@ static int by_key(const void *a, const void *b) {
     return (first > second) - (first < second);
 }
 
-svdllm_status svdllm_read_directory(Span file, svdllm_model *model) {
-    Reader reader = {file, 0};
+svdllm_status svdllm_read_directory(svdllm_model *model) {
+    Reader reader = {model->file, 0};
     if (!equals(take(&reader, 4), "GGUF") || number(&reader, 4) != 3) return SVDLLM_DAMAGED;
-    uint64_t tensors = number(&reader, 8), values = number(&reader, 8), alignment = LEAST_ALIGNMENT;
+    uint64_t tensors = number(&reader, 8);
+    uint64_t values = number(&reader, 8);
     if (tensors > MAX_ENTRIES || values > MAX_ENTRIES) return SVDLLM_DAMAGED;
     Entry *entries = model->directory = calloc(tensors + values + 1, sizeof *entries);
     if (!entries) return SVDLLM_MEMORY;
     model->entries = (int64_t)(tensors + values);
+    uint64_t alignment = LEAST_ALIGNMENT;
     for (uint64_t i = 0; i < values; i++) {
-        Span name = string(&reader), found = value(&reader);
-        entries[i] = (Entry){key_of(name), ADDRESS(found.data), (int64_t)found.size, 0};
-        if (equals(name, "general.alignment")) alignment = little_endian(found);
+        Span name = string(&reader);
+        Span bytes = value(&reader);
+        entries[i] = (Entry){key_of(name), ADDRESS(bytes.data), (int64_t)bytes.size, 0};
+        if (equals(name, "general.alignment")) alignment = svdllm_integer(bytes);
     }
-    for (uint64_t i = 0; i < tensors; i++) entries[values + i] = tensor(&reader, file.size);
     if (reader.failed || !alignment || alignment % LEAST_ALIGNMENT) return SVDLLM_DAMAGED;
-    take(&reader, (alignment - (file.size - reader.left.size) % alignment) % alignment);
-    for (Entry *entry = entries + values; entry < entries + model->entries; entry++) {
-        if (reader.failed || (uint64_t)(entry->address + entry->size) > reader.left.size) return SVDLLM_DAMAGED;
-        entry->address += ADDRESS(reader.left.data);
-    }
+    if (!read_tensors(reader, model->file, alignment, entries + values, tensors)) return SVDLLM_DAMAGED;
     qsort(entries, (size_t)model->entries, sizeof *entries, by_key);
     for (int64_t i = 1; i < model->entries; i++) {
         if (entries[i].key == entries[i - 1].key) return SVDLLM_DAMAGED;

@@ -30,6 +30,7 @@ struct svdllm_model {
     atomic_int holders;
     void *mapping;
     size_t mapped;
+    Span file; /* within the mapping */
     Entry *directory;
     int64_t entries;
     int32_t vocab, max_context;
@@ -42,5 +43,7 @@ const Kernels *svdllm_kernels(void);
 int svdllm_threads(int requested, int pin);
 
 /* directory.c */
-svdllm_status svdllm_read_directory(Span file, svdllm_model *model);
+svdllm_status svdllm_read_directory(svdllm_model *model);
+/* A little-endian integer of at most eight bytes. */
+uint64_t svdllm_integer(Span bytes);
 Span svdllm_find(const svdllm_model *model, const char *name);

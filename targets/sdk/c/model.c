@@ -58,7 +58,8 @@ svdllm_status svdllm_open_fd(int fd, int64_t offset, int64_t length, svdllm_mode
         free(model);
         return SVDLLM_IO;
     }
-    svdllm_status status = svdllm_read_directory((Span){(uint8_t *)model->mapping + before, (size_t)length}, model);
+    model->file = (Span){(uint8_t *)model->mapping + before, (size_t)length};
+    svdllm_status status = svdllm_read_directory(model);
     if (!status) status = check(model);
     if (status) svdllm_close(model);
     else *out = model;

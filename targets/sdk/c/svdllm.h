@@ -17,7 +17,7 @@ typedef enum {
     SVDLLM_OK = 0,
     SVDLLM_ARGUMENT = 1,     /* a null pointer, or a value out of range */
     SVDLLM_IO = 2,           /* the file cannot be opened or mapped; see errno */
-    SVDLLM_DAMAGED = 3,      /* it is not a whole svdllm file */
+    SVDLLM_DAMAGED = 3,      /* it is not a whole, sound svdllm file */
     SVDLLM_VERSION = 4,      /* it is newer than this library, or too old to hold what was asked for */
     SVDLLM_MEMORY = 5,
     SVDLLM_CONTEXT_FULL = 6, /* nothing was fed */
@@ -31,7 +31,9 @@ typedef struct {
     float temperature;    /* 0 always takes the likeliest token */
     int32_t top_k;        /* 0 for all */
     float top_p;
-    float repeat_penalty; /* taken off the logits of the last 64 tokens drawn */
+    /* Divides the positive logits, and multiplies the negative ones, of the last 64 tokens drawn, as in llama.cpp and
+     * transformers. 1 is off. It must be finite and above 0, and it applies at temperature 0 too. */
+    float repeat_penalty;
 } svdllm_sampling;
 
 const char *svdllm_status_text(svdllm_status status);
@@ -42,6 +44,9 @@ const char *svdllm_instruction_set(void);
 svdllm_status svdllm_open(const char *path, svdllm_model **model);
 /* A file inside another, such as an uncompressed APK asset. The descriptor may be closed afterwards. */
 svdllm_status svdllm_open_fd(int fd, int64_t offset, int64_t length, svdllm_model **model);
+/* Read the whole file and compare it with its checksum: SVDLLM_DAMAGED if they differ, and SVDLLM_VERSION for a file of
+ * format version 1 or 2, which has none. Opening reads no weights, so call this once after a download or a copy. */
+svdllm_status svdllm_verify(const svdllm_model *model);
 /* The model lasts until its contexts are freed too. */
 void svdllm_close(svdllm_model *model);
 
@@ -63,7 +68,7 @@ void svdllm_context_free(svdllm_context *context);
 svdllm_status svdllm_feed(svdllm_context *context, const int32_t *ids, int32_t count);
 /* One logit for each token of the vocabulary, valid until the next feed. Null before a feed and after a rewind. */
 const float *svdllm_logits(const svdllm_context *context);
-/* Draw from those logits; feed the token to go on. Null `sampling` means {0.7, 40, 0.95, 1.5}. */
+/* Draw from those logits; feed the token to go on. Null `sampling` means {0.7, 40, 0.95, 1}. */
 svdllm_status svdllm_sample(svdllm_context *context, const svdllm_sampling *sampling, int32_t *token);
 /* Without this, every context draws differently. */
 void svdllm_seed(svdllm_context *context, uint64_t seed);
