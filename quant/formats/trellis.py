@@ -17,6 +17,7 @@ A step's bytes are, in order:
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quant.formats.base import GROUP, LANES, Bytes, Format, lines_to_groups
 
@@ -39,11 +40,7 @@ class Trellis(Format):
 
     def codebook(self, planes: int) -> Bytes:
         """What a stream of so many planes gives before the signs: [planes, a, b]."""
-        a, b = np.indices((16, 16))
-        tables = np.array(self.tables, np.uint8)
-        if planes == 1:
-            return (tables[0][a] + tables[1][b])[None]
-        return np.stack([table[index] for table, index in zip(tables, (a, b, a ^ b)[:planes], strict=False)])
+        return codebook(np.array(self.tables, np.uint8), planes)
 
     def streams(self, codes: Bytes) -> Bytes:
         """The nibbles [tiles, steps, streams, 64]."""
@@ -89,6 +86,14 @@ class Trellis(Format):
         return groups.reshape(len(groups), -1)
 
 
+def codebook(tables: NDArray, planes: int) -> NDArray:
+    """`Trellis.codebook` for tables of any type."""
+    a, b = np.indices((16, 16))
+    if planes == 1:
+        return (tables[0][a] + tables[1][b])[None]
+    return np.stack([tables[plane][index] for plane, index in enumerate((a, b, a ^ b)[:planes])])
+
+
 def indices(nibbles: Bytes) -> tuple[Bytes, Bytes]:
     """a and b of streams [..., 64]."""
     a = nibbles ^ np.roll(nibbles, 2, -1)
@@ -102,12 +107,12 @@ TRELLIS_FORMATS = (
         bits=2,
         stream_planes=(2, 2, 2, 2),
         level_bits=4,
-        zero=7.5,
-        step=0.28,
-        error=0.078,
+        zero=8,
+        step=0.2942,
+        error=0.0789,
         tables=(
-            (7, 12, 3, 9, 0, 8, 5, 10, 15, 6, 2, 11, 7, 4, 13, 8),
-            (10, 4, 8, 0, 13, 7, 6, 11, 2, 9, 15, 5, 8, 12, 3, 7),
+            (1, 3, 5, 6, 5, 7, 7, 9, 7, 9, 10, 11, 9, 12, 13, 15),
+            (1, 7, 12, 6, 8, 15, 10, 4, 3, 8, 11, 6, 9, 13, 9, 5),
         ),
     ),
     Trellis(
@@ -115,26 +120,26 @@ TRELLIS_FORMATS = (
         bits=3,
         stream_planes=(2, 2, 2, 2),
         signed=True,
-        level_bits=5,
-        zero=15.5,
-        step=0.18,
-        error=0.022,
+        level_bits=4,
+        zero=7.5,
+        step=0.3682,
+        error=0.0222,
         tables=(
-            (19, 24, 16, 21, 31, 17, 22, 18, 27, 16, 20, 23, 17, 25, 19, 18),
-            (22, 17, 27, 16, 19, 24, 18, 31, 16, 21, 18, 25, 20, 17, 23, 19),
+            (8, 9, 8, 8, 8, 9, 9, 10, 9, 10, 11, 11, 10, 12, 13, 15),
+            (8, 13, 8, 10, 11, 9, 9, 10, 9, 11, 8, 15, 10, 9, 12, 8),
         ),
     ),
     Trellis(
         name="trellis4",
         bits=4,
         stream_planes=(1, 1, 1, 1, 1, 1, 1, 1),
-        level_bits=7,
-        zero=63,
-        step=0.05,
-        error=0.0059,
+        level_bits=6,
+        zero=32,
+        step=0.1126,
+        error=0.00568,
         tables=(
-            (30, 50, 13, 38, 0, 33, 22, 41, 63, 25, 8, 45, 28, 18, 55, 35),
-            (41, 18, 33, 0, 55, 30, 25, 45, 8, 38, 63, 22, 35, 50, 13, 28),
+            (0, 7, 10, 11, 13, 13, 15, 16, 16, 17, 19, 19, 21, 22, 25, 32),
+            (2, 30, 13, 19, 25, 6, 20, 11, 9, 23, 15, 18, 22, 10, 17, 15),
         ),
     ),
     Trellis(
@@ -142,13 +147,13 @@ TRELLIS_FORMATS = (
         bits=1.5,
         stream_planes=(3, 3, 2),
         level_bits=4,
-        zero=7.5,
-        step=0.24,
-        error=0.172,
+        zero=8,
+        step=0.2663,
+        error=0.164,
         tables=(
-            (7, 12, 3, 9, 0, 8, 5, 10, 15, 6, 2, 11, 7, 4, 13, 8),
-            (10, 4, 8, 0, 13, 7, 6, 11, 2, 9, 15, 5, 8, 12, 3, 7),
-            (3, 9, 15, 6, 11, 7, 0, 8, 12, 5, 8, 2, 10, 13, 7, 4),
+            (1, 2, 4, 5, 6, 6, 10, 7, 9, 8, 8, 10, 11, 12, 13, 15),
+            (1, 6, 11, 8, 8, 5, 10, 13, 5, 2, 7, 11, 5, 10, 15, 8),
+            (1, 9, 11, 6, 7, 15, 10, 5, 3, 9, 11, 7, 7, 13, 10, 5),
         ),
     ),
     Trellis(
@@ -158,12 +163,12 @@ TRELLIS_FORMATS = (
         signed=True,
         level_bits=5,
         zero=15.5,
-        step=0.16,
-        error=0.05,
+        step=0.1805,
+        error=0.0478,
         tables=(
-            (19, 24, 16, 21, 31, 17, 22, 18, 27, 16, 20, 23, 17, 25, 19, 18),
-            (22, 17, 27, 16, 19, 24, 18, 31, 16, 21, 18, 25, 20, 17, 23, 19),
-            (17, 21, 25, 18, 16, 31, 19, 23, 20, 18, 24, 16, 27, 19, 17, 22),
+            (17, 18, 17, 17, 17, 19, 17, 20, 20, 22, 19, 21, 23, 26, 24, 29),
+            (17, 29, 19, 20, 18, 24, 22, 17, 19, 20, 17, 26, 21, 17, 17, 23),
+            (17, 21, 18, 26, 21, 23, 17, 18, 18, 20, 19, 29, 22, 24, 17, 17),
         ),
     ),
 )

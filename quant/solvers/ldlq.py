@@ -33,7 +33,8 @@ def quantize(
 ) -> Matrix:
     """Round weights [m, n] against H, the damped Hessian of their inputs [n, n].
 
-    G, the Hessian of the outputs [m, m], is damped here, once each row has its own scale.
+    G, the Hessian of the outputs [m, m], is damped here, once each row has its own scale. Its diagonal [m] alone
+    costs no time, and helps the formats whose rows share codes.
     """
     weights = weights.float()
     if number_format.is_float:
@@ -44,10 +45,11 @@ def quantize(
     hessian = inputs if isinstance(inputs, Hessian) else Hessian(inputs)
     across = hessian.factors(blocking)
 
-    if outputs is None:
+    if outputs is None or outputs.ndim == 1:
         down = None
         order = torch.arange(len(weights))
-        problem = Problem(weights, spread, order, spread.square(), across.importance, across.gain)
+        importance = spread.square() if outputs is None else spread.square() * outputs
+        problem = Problem(weights, spread, order, importance, across.importance, across.gain)
     else:
         order = _row_order(outputs.diagonal() * spread.square(), rounder_type.rows_per_code)
         down = _output_factors(outputs, spread, order, damping)

@@ -1,78 +1,60 @@
 """Keep a matrix's codes on disk at their own width, and expand them at load to what MatMulNBits reads.
 
-That is a container of 2, 4 or 8 bits, whose zero is 2^(bits - 1). Every node here has constant inputs, so ONNX Runtime
-runs it once, while loading.
+The nodes that expand a whole matrix have constant inputs, so ONNX Runtime runs them once, while loading.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial, reduce
-from typing import cast
+from typing import Any, Protocol, cast
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx_ir import DataType
 
-from quant.formats import Format, grid
-from quant.formats.base import GROUP, AnyFormat, Bytes, GroupFormat, lines_to_groups
+from quant.formats import grid
+from quant.formats.base import GROUP, Format, GroupFormat, lines_to_groups
 from quant.formats.matrix import Matrix
+from targets.onnx.container import Container
 from targets.onnx.graph import Graph, Value
+from targets.onnx.trellis import TrellisCodes
 
 
-@dataclass(frozen=True)
-class Container:
-    """A weight is (stored - 2^(bits - 1) + ½ × halved) × unit × scale, with stored = level / unit + lift."""
-
-    bits: int
-    unit: float
-    lift: int
-    halved: bool
-    """The grid is symmetric and fills the container, so the product lacks ½ Σx."""
-
-    @classmethod
-    def of(cls, number_format: AnyFormat) -> Container:
-        level_bits = cast(Format, number_format).level_bits
-        bits = next(bits for bits in (2, 4, 8) if bits >= level_bits)
-        spread = 2 ** (bits - level_bits)
-        lift = 2 ** (bits - 1) - number_format.zero * spread
-        return cls(bits, 1 / spread, int(lift), lift % 1 > 0)
-
-    @property
-    def zero(self) -> int:
-        return 2 ** (self.bits - 1)
-
-    def stored(self, levels: Bytes) -> Bytes:
-        return levels * round(1 / self.unit) + self.lift
+class Expander(Protocol):
+    def expanded(self, rows: Value | None = None) -> Value:
+        """Container bytes [rows, columns / 8, bits], of all rows or of the given ones [batch, tokens]."""
 
 
-class Codes:
-    """A matrix's codes as one tensor [rows, columns / 8] for each digit, which a table expands."""
+class GroupCodes:
+    """The codes as one tensor [rows, columns / 8] for each digit, which a table expands."""
 
-    def __init__(self, graph: Graph, matrix: Matrix) -> None:
+    def __init__(self, graph: Graph, matrix: Matrix, number_format: GroupFormat) -> None:
         self._graph = graph
         self._matrix = matrix
-        self._format = cast(GroupFormat, matrix.format)
-        self.container = Container.of(matrix.format)
+        self._format = number_format
+        self._container = Container.of(number_format)
+        self._digit_type = np.dtype(f"<u{number_format.digit_bytes}")
+        self._fills_container = self._container.bits == number_format.bits
         shape = matrix.rows, matrix.columns // GROUP
-        self._ready = self.container.bits == self._format.bits
-        if self._ready:
-            self._digits = [graph.weight((*shape, self._format.bits), np.uint8, partial(lines_to_groups, matrix.codes))]
+        if self._fills_container:
+            self._digits = [
+                graph.weight((*shape, number_format.bits), np.uint8, partial(lines_to_groups, matrix.codes))
+            ]
         else:
-            self._digit_type = np.dtype(f"<u{self._format.digit_bytes}")
-            places = range(self._format.bits // self._format.digit_bytes)
+            places = range(number_format.bits // number_format.digit_bytes)
             self._digits = [graph.weight(shape, self._digit_type, partial(self._digit, place)) for place in places]
 
-    def _digit(self, place: int) -> Bytes:
+    def _digit(self, place: int) -> NDArray:
         return lines_to_groups(self._matrix.codes).view(self._digit_type)[..., place]
 
     def expanded(self, rows: Value | None = None) -> Value:
-        """Container bytes [rows, columns / 8, bits], of all rows or of the given ones."""
         graph = self._graph
         digits = [digit if rows is None else graph("Gather", digit, rows) for digit in self._digits]
-        if self._ready:
+        if self._fills_container:
             return digits[0]
         parts = [
             graph("Gather", self._table(place), graph.cast(digit, DataType.INT32)) for place, digit in enumerate(digits)
         ]
-        return reduce(lambda a, b: graph("BitwiseOr", a, b), parts)
+        return reduce(partial(graph, "BitwiseOr"), parts)
 
     def _table(self, place: int) -> Value:
         """What each value of one digit adds to a group's container bytes."""
@@ -81,14 +63,29 @@ class Codes:
             count = 256**self._format.digit_bytes
             digits = np.zeros((count, len(self._digits)), self._digit_type)
             digits[:, place] = np.arange(count)
-            stored = self.container.stored(self._format.decode_groups(digits.view(np.uint8)))
-            return self._graph.array(grid.encode(stored, self.container.bits))
+            stored = self._container.stored(self._format.decode_groups(digits.view(np.uint8)))
+            return self._graph.array(grid.encode(stored, self._container.bits))
 
         return self._graph.once(("table", self._format.name, place), make)
 
+
+_EXPANDERS: dict[str, Callable[[Graph, Matrix, Any], Expander]] = {"trellis": TrellisCodes}
+"""By the name of a format's kernel. A format whose groups decode alone needs no entry."""
+
+
+class Codes:
+    """A quantized matrix in the graph."""
+
+    def __init__(self, graph: Graph, matrix: Matrix) -> None:
+        number_format = cast(Format, matrix.format)
+        self._graph = graph
+        self.container = Container.of(number_format)
+        self.expanded = _EXPANDERS.get(number_format.kernel, GroupCodes)(graph, matrix, number_format).expanded
+
     def rows_as_floats(self, rows: Value) -> Value:
         """Level - zero of the given rows [batch, tokens], as [batch, tokens, columns]."""
-        graph, container = self._graph, self.container
+        graph = self._graph
+        container = self.container
         stored = np.arange(256)[:, None] >> np.arange(0, 8, container.bits) & 2**container.bits - 1
         table = graph.constant((stored - container.zero + container.halved / 2) * container.unit, np.float32)
         return graph("Reshape", graph("Gather", table, graph.cast(self.expanded(rows), DataType.INT32)), [0, 0, -1])
