@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from exporter.data.layouts import EXPECTED, is_known_layout
+from exporter.data.layouts import EXPECTED, KNOWN_FIELDS, is_known_layout
 from exporter.data.streams import MAX_RECORD, split_lines
 from exporter.data.summary import Tally
 from exporter.data.values import Record, field_name
@@ -47,6 +47,8 @@ def read_csv_records(chunks: Iterator[str], path: Path, tally: Tally) -> Iterato
             tally.skip("repeats of the header")
         elif "".join(row[width:]).strip():
             yield InputError(f"expected {width} cells, but it has {len(row)}; quote cells that hold the separator")
+        elif any(field_name(name) in KNOWN_FIELDS for name in header.names[len(row) :]):
+            yield InputError(f"expected {width} cells, but it has {len(row)}")
         else:
             yield dict.fromkeys(keys, "") | dict(zip(keys, row, strict=False))
 

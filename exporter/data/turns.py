@@ -90,7 +90,7 @@ def _tool_call(written: Any) -> Record:
     if isinstance(call.get("function"), dict):
         return call
     require("name" in call, "expected a `function` or a `name` in each tool call")
-    arguments = next((call[key] for key in ("arguments", "parameters", "input") if key in call), {})
+    arguments: Any = next((call[key] for key in ("arguments", "parameters", "input") if key in call), {})
     identity = {"id": call["id"]} if "id" in call else {}
     return {**identity, "type": "function", "function": {"name": call["name"], "arguments": arguments}}
 

@@ -195,6 +195,7 @@ def test_what_is_left_out_is_counted_and_warned_of(tmp_path, capsys):
         ("a.csv", b"title,words\na,b\n", "it has title, words"),
         ("a.csv", b'id,text\n1,fine\n2,"open\n3,lost\n', "line 3: a quoted cell is not closed"),
         ("a.csv", b"id,text\n1,one, two\n", "record 1: expected 2 cells"),
+        ("a.csv", b"question,answer\nEnd of report\n", "expected 2 cells, but it has 1"),
         ("a.csv", b"text\n", "is empty"),
         ("a.jsonl", b'{"messages": [{"role": "usr", "content": "hi"}]}', "record 1: the role 'usr'"),
         ("a.jsonl", b'{"messages": [{"role": "user", "content": null}]}', "null or missing"),
@@ -204,7 +205,7 @@ def test_what_is_left_out_is_counted_and_warned_of(tmp_path, capsys):
         ("a.txt.gz", gzip.compress(b"words " * 99)[:-9], "cannot read .* ended before"),
         ("a.zip", b"PK", "unpack it"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_refusals_name_the_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
