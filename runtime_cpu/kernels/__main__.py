@@ -4,8 +4,8 @@ import sys
 
 from runtime_cpu.kernels.dsl.compiler import emit
 from runtime_cpu.kernels.engine import advance, begin, load
+from runtime_cpu.kernels.ops.bandwidth import read
 from runtime_cpu.kernels.ops.sampling import sample
-from runtime_cpu.kernels.ops.tasks import read
 from runtime_cpu.kernels.schedule import assist, run
 
 prefix, triple, cpu, features = sys.argv[1:]

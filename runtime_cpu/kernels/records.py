@@ -1,36 +1,27 @@
-"""The flat records that the kernels share with Python and C. Addresses are integers, and 0 means none."""
+"""The flat records that the kernels share with each other, and with Python and C.
+
+A *step* runs the model on one token or a batch of them. It is a list of *stages*, each of which waits for the one
+before. A stage is cut into *tasks*, which threads claim. The strides of float buffers count floats; all others, bytes.
+"""
 
 from enum import IntEnum
 
-import numpy as np
+from runtime_cpu.kernels.dsl.layout import Address, Record
 
 CHUNK = 64
-"""Positions in a chunk of the cache."""
-HEADER_BYTES = 64
-"""Before each row of prepared activations."""
-SPARE_ROWS = 8
-"""Prepared rows past the last token that a product may read."""
-SUMS_BYTES = 8192
-"""Scratch for a product's sums and half-decoded steps. Its unpacked panel, of at most PANEL_ROWS rows, comes after."""
-PANEL_ROWS = 64
+"""Positions in a chunk of the KV cache."""
 BATCH = 192
 """Tokens in a step of prefill."""
 DEFAULT_CONTEXT = 8192
 RECENT = 64
-"""Drawn tokens that the repeat penalty remembers."""
+"""Tokens that the repeat penalty remembers."""
+SAMPLER_BYTES = 12
+"""Of a sampler's memory, for each token of the vocabulary."""
 KEY_BASE = 0x100000001B3
 
-
-class Kind(IntEnum):
-    EMBED = 0
-    PREPARE = 1
-    MULTIPLY = 2
-    PREPARE_AND_MULTIPLY = 3
-    TURN = 4
-    ATTEND_CHUNKS = 5
-    MERGE = 6
-    ATTEND_TOKENS = 7
-    ADD_NORMED = 8
+# The memory that an engine's threads share: the scheduler's counters, then a `Step`.
+STEP_AT = 128
+TEAM_BYTES = 256
 
 
 class Status(IntEnum):
@@ -46,52 +37,314 @@ class Status(IntEnum):
     NOT_FINITE = 7
 
 
-def _record(integers: str, floats: str = "") -> np.dtype:
-    return np.dtype([(name, "i8") for name in integers.split()] + [(name, "f8") for name in floats.split()])
+class Activation(IntEnum):
+    """NONE, and each of the config's ACTIVATIONS."""
+
+    NONE = 0
+    SILU = 1
+    GELU = 2
+    RELU = 3
 
 
-# Strides of float buffers count floats; strides of prepared rows and of the cache count bytes.
-INPUT = _record("source stride width gain normed centred activation hartley floats rows row_stride", "epsilon")
-"""`activation` counts from 1 through ACTIVATIONS. A gate's `source` is followed in each row by what it multiplies."""
-PRODUCT = _record("input format codes scales bias tiles steps tile_bytes twice_zero out out_stride accumulate turn")
-EMBEDDING = _record("ids bands positions width gain hartley out stride engine turns")
-ATTENTION = _record(
-    "source stride heads kv_heads cache_heads head_dim width pairs mix blend query_norm key_norm window turns "
-    "queries queries_stride cache chunk_stride item_bytes partials out out_stride out_width",
-    "epsilon",
-)
-TASK = _record("kind spec count part parts upcoming")
-"""Part `part` of a stage's `parts`, over `count` records at `spec`. `upcoming` is memory worth fetching after it."""
-STEP = _record("tasks count tokens position scratch scratch_bytes private")
-"""Each thread has `scratch_bytes`. Kernels use the start; from `private` on, it lasts for a whole task."""
+class TaskKind(IntEnum):
+    """`runtime_cpu.kernels.tasks` says what each does."""
 
-# A team's shared memory: the scheduler's counters, then the step.
-STEP_AT, TEAM_BYTES = 128, 256
+    EMBED = 0
+    PREPARE = 1
+    MATMUL = 2
+    PREPARE_AND_MATVEC = 3
+    ROPE_AND_CACHE = 4
+    ATTEND_CHUNKS = 5
+    MERGE_CHUNKS = 6
+    ATTEND_TOKENS = 7
+    ADD_NORMED = 8
 
-ENTRY = _record("key address size unread")
-"""A file's tensor or metadata value, in a directory sorted by key. A tensor that nothing reads makes a file damaged."""
-ENGINE = _record(
-    # The host fills these. allocate(owner, bytes) gives zeroed pages that last as long as the engine, or 0.
-    "directory entries allocate owner threads context "
-    # These are for the host to read.
-    "vocab max_positions kv_bytes_per_token team logits pending "
-    "hidden intermediate heads kv_heads head_dim blocks activation centred learned_positions head_norms post_norms "
-    "windows cache_heads frequencies long_frequencies local_frequencies long_threshold "
-    "arena arena_left rotations quantized work_bytes private_bytes single batch history stop wanted out is_long",
-    "norm_epsilon attention_scale amplitude head_norm_epsilon",
-)
-PLAN = _record(
-    "engine tokens tasks count capacity body products product_count buffers attention ids hidden logits logits_stride"
-)
-"""Tasks for steps of at most `tokens`. The first `body` take `ids` to `hidden`, and the rest take that to `logits`."""
-SAMPLER = _record("top_k vocab memory drawn token", "temperature top_p repeat_penalty uniform")
-"""`memory` is SAMPLER_BYTES × (vocab + RECENT) zeros at first, and `uniform` is a fresh random number below 1."""
-SAMPLER_BYTES = 12
+
+class Input(Record):
+    """How a buffer of floats becomes a matrix's input: centring, activation, norm, gain, rotation, quantization."""
+
+    source: Address
+    """float32 [tokens, width]. With a gated activation, each row goes on with the `width` values that it multiplies."""
+    stride: int
+    width: int
+    gain: Address
+    """float16 [width]. Without one, the source is taken as it is."""
+    centred: bool
+    activation: int
+    normed: bool
+    epsilon: float
+    rotation: Address
+    """float32 [odd, odd]: the Hartley factor of the rotation, if there is one."""
+    stage: int
+    """While planning: the first stage of its group that can read the source."""
+    is_float: bool
+    """Whether the result stays float32, rather than being quantized to int8."""
+    rows: Address
+    """A batch's results, laid out as `ops.activations` says."""
+    row_stride: int
+
+
+class Matmul(Record):
+    """out = input × matrixᵀ + bias, for a packed matrix or a run of its tiles."""
+
+    format: int
+    """Its place in FORMATS."""
+    is_float: bool
+    codes: Address
+    scales: Address
+    """bfloat16 [16 × tiles]"""
+    tiles: int
+    """Rows / 16"""
+    steps: int
+    """Columns / 32"""
+    tile_bytes: int
+    input: Address
+    """An `Input`."""
+    bias: Address
+    """float16 [16 × tiles]"""
+    out: Address
+    """float32 [tokens, 16 × tiles]"""
+    out_stride: int
+    accumulate: bool
+    """Whether to add to `out`, rather than overwrite it."""
+    stage: int
+    """While planning: which stage of its group it runs in."""
+
+
+class Embedding(Record):
+    engine: Address
+    ids: Address
+    """int64 [tokens]"""
+    bands: Address
+    """A `Matmul` for each band of rows, of which only the matrix is filled in."""
+    positions: Address
+    """Likewise, the matrix of learned positions."""
+    rotation: Address
+    gain: Address
+    out: Address
+    """float32 [tokens, hidden]"""
+    out_stride: int
+    rope: Address
+    """Written here, complex64 [tokens, 2, head_dim / 2]: RoPE's factors at the global and the local frequencies."""
+
+
+class Attention(Record):
+    """One block's attention. `LowRankCache` explains `pairs`, `mix` and `blend`; a full cache gets trivial ones."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    window: int
+    qkv: Address
+    """float32 [tokens, queries + keys + values]"""
+    qkv_stride: int
+    query_norm: Address
+    """float16 [head_dim]"""
+    key_norm: Address
+    epsilon: float
+    rope: Address
+    """The first token's factors in `Embedding.rope`."""
+    cache_heads: int
+    width: int
+    """Of a cached key, and of a cached value."""
+    pairs: Address
+    """int32 [width / 2]"""
+    mix: Address
+    """complex64 [kv_heads, width / 2], times the attention's scale."""
+    blend: Address
+    """complex64 [kv_heads, width / 2]"""
+    queries: Address
+    """float32 [tokens, heads, width], in the cache's space."""
+    queries_stride: int
+    cache: Address
+    """This block's part of the first chunk."""
+    chunk_stride: int
+    item_bytes: int
+    """2 for a cache of float16, 4 for float32."""
+    partials: Address
+    """In decoding, float32 [chunks, heads, width + 16]: each chunk's own softmax."""
+    out: Address
+    """float32 [tokens, heads, out_width]"""
+    out_stride: int
+    out_width: int
+
+
+class PostNorm(Record):
+    """residual += RMSNorm(update)"""
+
+    update: Address
+    residual: Address
+    stride: int
+    width: int
+    gain: Address
+    epsilon: float
+
+
+class Task(Record):
+    kind: int
+    operands: Address
+    """Records of the type that the kind takes."""
+    count: int
+    """How many there are."""
+    part: int
+    """Its place among the tasks of its stage."""
+    parts: int
+    upcoming: Address
+    """Weights that are worth prefetching after it."""
+
+
+class Step(Record):
+    tasks: Address
+    count: int
+    tokens: int
+    position: int
+    """Of the first token."""
+    scratch: Address
+    scratch_bytes: int
+    """For each thread. Any operator may overwrite the start."""
+    private: int
+    """From this offset on, a thread's scratch lasts for a whole task."""
+
+
+class Plan(Record):
+    """The tasks of a step."""
+
+    engine: Address
+    tokens: int
+    """The most in a step."""
+    tasks: Address
+    count: int
+    capacity: int
+    head_start: int
+    """The tasks before this one take `ids` to `hidden`, and the rest take that to `logits`."""
+    ids: Address
+    hidden: Address
+    """The residual, float32 [tokens, hidden]."""
+    logits: Address
+    logits_stride: int
+    attention: Address
+    """An `Attention` for each block."""
+    buffers: Address
+    """An address and a size for each purpose."""
+    queue: Address
+    """The `Matmul`s of the group that is being planned."""
+    queued: int
+    latent_bytes: int
+    """Taken so far by the results of that group's first factors."""
+
+
+class Entry(Record):
+    """A file's tensor or metadata value, in a directory sorted by key."""
+
+    key: int
+    """`key_of` its name."""
+    address: Address
+    size: int
+    unread: bool
+    """Cleared when it is looked up. A file with an entry that stays unread is damaged."""
+
+
+class Engine(Record):
+    # The host fills these in.
+    directory: Address
+    entries: int
+    allocate: Address
+    """allocate(owner, bytes) gives zeroed pages that last as long as the engine, or 0."""
+    owner: Address
+    threads: int
+    context: int
+
+    # The host reads these.
+    vocab: int
+    max_positions: int
+    kv_bytes_per_token: int
+    team: Address
+    """What helper threads pass to `assist`."""
+    logits: Address
+    pending: int
+    """Tokens of the request that have yet to run."""
+
+    # The file's metadata, as `FlatConfig` explains it. Lists hold int64 or float64.
+    blocks: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    activation: int
+    centred: bool
+    learned_positions: bool
+    head_norms: bool
+    post_norms: bool
+    norm_epsilon: float
+    head_norm_epsilon: float
+    attention_scale: float
+    windows: Address
+    cache_heads: Address
+    frequencies: Address
+    local_frequencies: Address
+    long_frequencies: Address
+    long_threshold: int
+    amplitude: float
+
+    # What planning keeps and finds.
+    arena: Address
+    """Free memory for small records."""
+    arena_left: int
+    rotations: Address
+    """A linked list of `Rotation`s."""
+    is_quantized: bool
+    """Whether any linear layer is."""
+    work_bytes: int
+    """The scratch that a thread needs before `Step.private`."""
+    private_bytes: int
+    decode_plan: Address
+    prefill_plan: Address
+
+    # The request.
+    history: Address
+    """int32 [context]: the id at each position."""
+    stop: int
+    """The position after its last token."""
+    first_kept: int
+    """The first position whose logits it wants."""
+    out: Address
+    """Where those go."""
+    is_long: bool
+    """Whether the cached keys were rotated at LongRoPE's long frequencies."""
+
+
+class Rotation(Record):
+    following: Address
+    width: int
+    hartley: Address
+
+
+class Sampler(Record):
+    vocab: int
+    temperature: float
+    top_k: int
+    top_p: float
+    repeat_penalty: float
+    uniform: float
+    """A fresh random number below 1."""
+    memory: Address
+    """SAMPLER_BYTES × (vocab + RECENT) bytes, zero at first."""
+    drawn: int
+    """How many recent tokens it holds."""
+    token: int
+    """The result."""
+
+
+# What hosts allocate, as NumPy types.
+ENTRY = Entry.dtype
+ENGINE = Engine.dtype
+SAMPLER = Sampler.dtype
 
 
 def key_of(name: bytes) -> int:
     """A polynomial hash, so that the key of a name follows from the keys of its parts. It wraps as an int64."""
     key = 0
     for byte in name:
-        key = (key * KEY_BASE + byte) & (1 << 64) - 1
-    return key - (key >> 63 << 64)
+        key = (key * KEY_BASE + byte) % 2**64
+    return key if key < 2**63 else key - 2**64

@@ -22,6 +22,7 @@ class InstructionSet:
     cpu: str
     """The base processor, as LLVM names it."""
     needs: tuple[str, ...] = ()
+    """The features that it must have, as LLVM names them."""
 
 
 INSTRUCTION_SETS = {
@@ -47,7 +48,8 @@ def _has(feature: str) -> bool:
     entry, bit, name = _ARM_FEATURES[feature]
     if sys.platform != "darwin":
         return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(entry)) >> bit & 1)
-    value, size = ctypes.c_int(0), ctypes.c_size_t(4)
+    value = ctypes.c_int(0)
+    size = ctypes.c_size_t(ctypes.sizeof(value))
     key = f"hw.optional.arm.{name}".encode()
     ctypes.CDLL(None).sysctlbyname(key, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
     return bool(value.value)

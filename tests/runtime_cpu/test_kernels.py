@@ -11,7 +11,7 @@ from quant.formats.matrix import Matrix
 from quant.formats.rotation import hartley, power_of_two, rotate
 from runtime_cpu.backends.kernels import KernelEngine
 from runtime_cpu.ir.config import CacheShape
-from runtime_cpu.kernels import records
+from runtime_cpu.kernels.records import STEP_AT, TEAM_BYTES, Activation, Input, Matmul, Step, Task, TaskKind
 from runtime_cpu.native.instruction_sets import instruction_sets
 from runtime_cpu.native.library import kernels
 from runtime_cpu.native.threads import address, pages
@@ -21,33 +21,49 @@ from tests import tiny
 every_isa = pytest.mark.parametrize("isa", instruction_sets())
 
 
-def filled(layout, **fields):
-    return np.array([tuple(fields.get(name, 0) for name in layout.names)], layout)
+def filled(record_type, **fields):
+    record = np.zeros(1, record_type.dtype)
+    for name, value in fields.items():
+        record[name] = value
+    return record
 
 
 def multiply(isa, matrix, x, bias=None, **preparation):
     """One step of two tasks: prepare the input, then multiply."""
-    x, out, row = (
-        np.ascontiguousarray(x),
-        pages(len(x) * matrix.rows, "f4").reshape(len(x), -1),
-        64 + 4 * matrix.columns,
+    x = np.ascontiguousarray(x)
+    out = pages(len(x) * matrix.rows, "f4").reshape(len(x), -1)
+    row_stride = 64 + 4 * matrix.columns
+    rows = pages((len(x) + 8) * row_stride)
+    spec = filled(
+        Input,
+        source=address(x),
+        stride=x.shape[1],
+        width=matrix.columns,
+        is_float=matrix.format.is_float,
+        rows=address(rows),
+        row_stride=row_stride,
+        **preparation,
     )
-    rows, scratch, team = pages((len(x) + 8) * row), pages(1 << 23), pages(records.TEAM_BYTES)
-    source = {"source": address(x), "stride": x.shape[1], "width": matrix.columns, "floats": matrix.format.is_float}
-    spec = filled(records.INPUT, **source, rows=address(rows), row_stride=row, **preparation)
-    packed = {"codes": address(matrix.codes), "scales": address(matrix.scales), "twice_zero": 2 * matrix.format.zero}
-    packed |= {
-        "format": list(FORMATS).index(matrix.format.name),
-        "tiles": len(matrix.codes),
-        "steps": matrix.columns // 32,
-    }
-    product = filled(
-        records.PRODUCT, **packed, input=address(spec), bias=address(bias), out=address(out), out_stride=matrix.rows
+    matmul = filled(
+        Matmul,
+        format=list(FORMATS).index(matrix.format.name),
+        is_float=matrix.format.is_float,
+        codes=address(matrix.codes),
+        scales=address(matrix.scales),
+        tiles=len(matrix.codes),
+        steps=matrix.columns // 32,
+        tile_bytes=matrix.codes[0].nbytes,
+        input=address(spec),
+        bias=address(bias),
+        out=address(out),
+        out_stride=matrix.rows,
     )
-    stages = (records.Kind.PREPARE, spec), (records.Kind.MULTIPLY, product)
-    tasks = np.concatenate([filled(records.TASK, kind=kind, spec=address(at), count=1, parts=1) for kind, at in stages])
-    step = filled(records.STEP, tasks=address(tasks), count=2, tokens=len(x), scratch=address(scratch))
-    team[records.STEP_AT :][: step.nbytes] = step.view(np.uint8)
+    stages = (TaskKind.PREPARE, spec), (TaskKind.MATMUL, matmul)
+    tasks = np.concatenate([filled(Task, kind=kind, operands=address(each), count=1, parts=1) for kind, each in stages])
+    scratch = pages(1 << 24)
+    step = filled(Step, tasks=address(tasks), count=2, tokens=len(x), scratch=address(scratch), private=1 << 23)
+    team = pages(TEAM_BYTES)
+    team[STEP_AT:][: step.nbytes] = step.view(np.uint8)
     kernels(isa).run(address(team))
     return out
 
@@ -100,11 +116,14 @@ def test_gate_norm_and_rotation_match_numpy(isa, width):
     for wanted, preparation in (
         (gate / np.sqrt(np.square(gate).mean(1, keepdims=True) + 0.5), {"normed": 1, "epsilon": 0.5}),
         (centred / centred.std(1, keepdims=True), {"normed": 1, "centred": 1}),
-        (gate / (1 + np.exp(-gate)) * up, {"activation": 1}),
-        (gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up, {"activation": 2}),
-        (np.maximum(gate, 0), {"activation": 3}),
+        (gate / (1 + np.exp(-gate)) * up, {"activation": Activation.SILU}),
+        (
+            gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up,
+            {"activation": Activation.GELU},
+        ),
+        (np.maximum(gate, 0), {"activation": Activation.RELU}),
     ):
-        found = multiply(isa, identity, x, gain=address(gain), hartley=address(odd), **preparation)
+        found = multiply(isa, identity, x, gain=address(gain), rotation=address(odd), **preparation)
         assert np.allclose(found, rotate(wanted * gain), atol=1e-4), preparation
 
 
@@ -118,7 +137,7 @@ def test_every_finite_half_widens_exactly(isa):
 
 MODELS = {
     **{name: lambda name=name: tiny.random_bundle(name) for name in FORMATS},
-    "whole, full cache, untied": lambda: tiny.random_bundle("int4", None, tiny.CONFIG.full_cache, tied=False),
+    "whole, full cache, untied": lambda: tiny.random_bundle("int4", None, tiny.CONFIG.attention.full_cache, tied=False),
     "one cache head": lambda: tiny.random_bundle("f16", cache=CacheShape(1, 48)),
     "mixed": tiny.mixed_bundle,
 }

@@ -6,15 +6,13 @@ so the result does not depend on the machine that compiles it.
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 from llvmlite import binding, ir
 from numba import types
 from numba.core import compiler, registry
 from numba.core.typing import templates
 from numba.extending import lower_builtin
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _modules: list[binding.ModuleRef] = []
 
@@ -26,7 +24,8 @@ def define(function: Any, result_of: Callable[..., Any], lower: Callable[..., An
         key = function
 
         def generic(self, args: tuple, _keywords: dict) -> Any:
-            args = tuple(types.unliteral(arg) for arg in args)
+            # A string exists only while compiling. Other literals would each get a compiled copy of the function.
+            args = tuple(arg if isinstance(arg, types.StringLiteral) else types.unliteral(arg) for arg in args)
             result = result_of(*args)
             return None if result is None else result(*args)
 
@@ -37,7 +36,9 @@ def define(function: Any, result_of: Callable[..., Any], lower: Callable[..., An
 @cache
 def _compile(function: Callable[..., Any], args: tuple, inline: bool) -> Any:
     flags = compiler.Flags()
-    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.no_compile = True
+    flags.no_cpython_wrapper = True
+    flags.no_cfunc_wrapper = True
     flags.error_model = "numpy"
     target = registry.cpu_target
     result = compiler.compile_extra(target.typing_context, target.target_context, function, args, None, flags, {})
@@ -90,8 +91,8 @@ def _lower_ensure(context: Any, builder: ir.IRBuilder, signature: Any, values: l
 define(ensure, lambda *_args: types.none, _lower_ensure)
 
 
-def switch(cases: Sequence[Callable[..., None]]) -> Callable[..., None]:
-    """A kernel whose first argument picks the routine that gets the others."""
+def switch(cases: Sequence[Callable[..., None] | None]) -> Callable[..., None]:
+    """A kernel whose first argument picks the routine that gets the others. A case of None does nothing."""
 
     def dispatch(*_args: Any) -> None: ...
 
@@ -99,7 +100,10 @@ def switch(cases: Sequence[Callable[..., None]]) -> Callable[..., None]:
         end = builder.append_basic_block()
         jump = builder.switch(values[0], end)
         for index, case in enumerate(cases):
-            callee, branch = _compile(case, signature.args[1:], False), builder.append_basic_block()
+            if case is None:
+                continue
+            callee = _compile(case, signature.args[1:], False)
+            branch = builder.append_basic_block()
             jump.add_case(index, branch)
             builder.position_at_end(branch)
             context.call_internal_no_propagate(builder, callee.fndesc, callee.signature, values[1:])
@@ -113,7 +117,8 @@ def switch(cases: Sequence[Callable[..., None]]) -> Callable[..., None]:
 
 def _entry_points(functions: Sequence[Callable[..., None]], prefix: str) -> binding.ModuleRef:
     """Give each function of 64-bit integers the C calling convention and its name after the prefix."""
-    context, module = registry.cpu_target.target_context, ir.Module()
+    context = registry.cpu_target.target_context
+    module = ir.Module()
     for function in functions:
         arity = function.__code__.co_argcount
         callee = _compile(function, (types.int64,) * arity, True)
@@ -128,7 +133,8 @@ def _entry_points(functions: Sequence[Callable[..., None]], prefix: str) -> bind
 def emit(functions: Sequence[Callable[..., None]], prefix: str, triple: str, cpu: str, features: str) -> bytes:
     """An object file that exports the functions."""
     module = _entry_points(functions, prefix)
-    module.triple, module.data_layout = _modules[0].triple, _modules[0].data_layout
+    module.triple = _modules[0].triple
+    module.data_layout = _modules[0].data_layout
     for part in _modules:
         module.link_in(part, preserve=True)
     for symbol in (*module.functions, *module.global_variables):
@@ -142,9 +148,11 @@ def emit(functions: Sequence[Callable[..., None]], prefix: str, triple: str, cpu
     machine = binding.Target.from_triple(triple).create_target_machine(
         cpu=cpu, features=features, opt=3, reloc="pic", codemodel="small"
     )
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     options = binding.create_pipeline_tuning_options(speed_level=3)
-    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_vectorization = False
+    options.slp_vectorization = False
     passes = binding.create_pass_builder(machine, options)
     passes.getModulePassManager().run(module, passes)
     missing = [each.name for each in module.functions if each.is_declaration and "numba" in each.name]

@@ -1,19 +1,20 @@
 """Raw memory in kernels: typed pointers, records, vector loads and stores, and atomic counters."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.core import cgutils
+from numba.extending import typeof_impl
 
 from runtime_cpu.kernels.dsl.compiler import define, routine
+from runtime_cpu.kernels.dsl.layout import RecordType
 from runtime_cpu.kernels.dsl.vector import I8, I32, I64, Vec, Vector, call, primitive, typed_primitive
 
-Ptr = Any
-Record = Any
+type Ptr = Any
 
 define(
     operator.add,
@@ -35,14 +36,41 @@ pointer = typed_primitive(lambda _, element: types.CPointer(element.instance_typ
 pointer_like = typed_primitive(lambda _, example: types.CPointer(example))(lambda *args: _reinterpret(*args))
 """pointer_like(address, vector) indexes aligned vectors of that type."""
 
-record = typed_primitive(lambda _, layout: layout.dtype)(lambda *args: _reinterpret(*args))
-"""record(address, LAYOUT) has the fields of a NumPy structured type as attributes."""
+typeof_impl.register(RecordType, lambda layout, _context: types.DType(from_dtype(layout.dtype)))
+
+
+@typed_primitive(lambda _address, layout, *_index: layout.dtype)
+def record(context: Any, builder: ir.IRBuilder, signature: Any, address: ir.Value, _layout: Any, *index: Any) -> Any:
+    """record(address, Task) has that class's fields as attributes. record(address, Task, i) is the i-th of an array."""
+    return builder.gep(_reinterpret(context, builder, signature, address), index or [I64(0)])
+
+
+@typed_primitive(lambda _layout: types.int64)
+def size_of(_context: Any, _builder: ir.IRBuilder, signature: Any, _layout: Any) -> ir.Value:
+    """The bytes of a class of record."""
+    return I64(signature.args[0].dtype.size)
+
+
+@primitive(types.int64)
+def address_of(builder: ir.IRBuilder, record_or_pointer: ir.Value) -> ir.Value:
+    return builder.ptrtoint(record_or_pointer, I64)
 
 
 @typed_primitive(lambda example: types.CPointer(example))
 def registers(_context: Any, builder: ir.IRBuilder, _signature: Any, example: ir.Value) -> ir.Value:
     """Room for 32 vectors like this one. Indexed only in loops of fixed length, they never reach memory."""
     return builder.gep(cgutils.alloca_once(builder, ir.ArrayType(example.type, 32)), [I32(0), I32(0)])
+
+
+def integer_table(entries: Sequence[int]) -> Callable[[int], int]:
+    """A primitive that looks up an index in these constants."""
+
+    @primitive(types.int64)
+    def look_up(builder: ir.IRBuilder, index: ir.Value) -> ir.Value:
+        table = cgutils.global_constant(builder, "table", ir.ArrayType(I64, len(entries))(list(entries)), "private")
+        return builder.load(builder.gep(table, [I32(0), index]))
+
+    return look_up
 
 
 def loader(lanes: int) -> Callable[[Ptr], Vec]:

@@ -14,13 +14,16 @@ from numba.extending import models, register_model
 
 from runtime_cpu.kernels.dsl.compiler import define
 
-Vec = Any
-I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+type Vec = Any
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32 = ir.FloatType()
 
 
 class Vector(types.Type):
     def __init__(self, element: types.Type, lanes: int) -> None:
-        self.element, self.lanes = element, lanes
+        self.element = element
+        self.lanes = lanes
         super().__init__(f"{element}x{lanes}")
 
     def as_(self, element: types.Type) -> Vector:
@@ -71,39 +74,45 @@ def intrinsic(name: str, result: Vector) -> Callable[..., Any]:
     )
 
 
-def pick(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, order: Sequence[int]) -> ir.Value:
+def _shuffled(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, order: Sequence[int]) -> ir.Value:
     return builder.shuffle_vector(first, second, ir.VectorType(I32, len(order))(list(order)))
 
 
-def _spread(context: Any, builder: ir.IRBuilder, value: ir.Value, kind: types.Type, wanted: Vector) -> ir.Value:
+def _broadcast(context: Any, builder: ir.IRBuilder, value: ir.Value, kind: types.Type, wanted: Vector) -> ir.Value:
     if isinstance(kind, Vector):
         return value
     scalar = context.cast(builder, value, kind, wanted.element)
     one = builder.insert_element(context.get_value_type(wanted)(None), scalar, I32(0))
-    return pick(builder, one, one, [0] * wanted.lanes)
+    return _shuffled(builder, one, one, [0] * wanted.lanes)
 
 
-def _shared(*args: types.Type) -> Vector | None:
+def _vector_type(*args: types.Type) -> Vector | None:
+    """The one type of vector among these, if there is just one."""
     vectors = {arg for arg in args if isinstance(arg, Vector)}
     return vectors.pop() if len(vectors) == 1 else None
 
 
 def _operands(context: Any, builder: ir.IRBuilder, kinds: Sequence[types.Type], values: Sequence) -> list[ir.Value]:
-    wanted = _shared(*kinds)
+    wanted = _vector_type(*kinds)
     assert wanted is not None
-    return [_spread(context, builder, value, kind, wanted) for value, kind in zip(values, kinds, strict=True)]
+    return [_broadcast(context, builder, value, kind, wanted) for value, kind in zip(values, kinds, strict=True)]
 
 
 def _operator(function: Any, signed: str, unsigned: str, floating: str, relation: str = "") -> None:
+    """Define an operator by the builder's method for each type of element. A comparison also names its relation."""
+
     def result_of(*args: types.Type) -> Vector | None:
-        kind = _shared(*args)
+        kind = _vector_type(*args)
         return Vector(types.boolean, kind.lanes) if kind and relation else kind
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: list) -> ir.Value:
         element = next(arg.element for arg in signature.args if isinstance(arg, Vector))
-        name = floating if isinstance(element, types.Float) else signed if element.signed else unsigned
+        if isinstance(element, types.Float):
+            emit = getattr(builder, floating)
+        else:
+            emit = getattr(builder, signed if element.signed else unsigned)
         operands = _operands(context, builder, signature.args, values)
-        return getattr(builder, name)(*([relation] if relation else []), *operands)
+        return emit(relation, *operands) if relation else emit(*operands)
 
     define(function, result_of, lower, Vector, types.Any)
     define(function, result_of, lower, types.Number, Vector)
@@ -127,7 +136,9 @@ _operator(operator.gt, "icmp_signed", "icmp_unsigned", "fcmp_ordered", ">")
 
 
 def constant(element: types.Type, lanes: Collection[Any]) -> Callable[[], Vec]:
-    kind, cast = Vector(element, len(lanes)), float if isinstance(element, types.Float) else int
+    """A primitive that gives this vector."""
+    kind = Vector(element, len(lanes))
+    cast = float if isinstance(element, types.Float) else int
     return typed_primitive(lambda: kind)(
         lambda context, _builder, _signature: context.get_value_type(kind)([cast(lane) for lane in lanes])
     )
@@ -136,14 +147,14 @@ def constant(element: types.Type, lanes: Collection[Any]) -> Callable[[], Vec]:
 def splat(kind: Vector) -> Callable[[Any], Vec]:
     """A primitive that repeats a scalar."""
     return typed_primitive(lambda _: kind)(
-        lambda context, builder, signature, value: _spread(context, builder, value, signature.args[0], kind)
+        lambda context, builder, signature, value: _broadcast(context, builder, value, signature.args[0], kind)
     )
 
 
 def shuffle(order: Sequence[int]) -> Callable[..., Vec]:
     """A primitive that picks lanes from a vector, or from two laid end to end."""
     return typed_primitive(lambda kind, *_: Vector(kind.element, len(order)))(
-        lambda _context, builder, _signature, *values: pick(builder, values[0], values[-1], order)
+        lambda _context, builder, _signature, *values: _shuffled(builder, values[0], values[-1], order)
     )
 
 
@@ -156,20 +167,23 @@ def view(context: Any, builder: ir.IRBuilder, signature: Any, value: ir.Value, _
 @typed_primitive(lambda kind, element: Vector(element.instance_type, kind.lanes))
 def convert(context: Any, builder: ir.IRBuilder, signature: Any, value: ir.Value, _element: Any) -> ir.Value:
     """Integers as wider or narrower integers, or as floats."""
-    source, target = signature.args[0].element, signature.return_type.element
+    source = signature.args[0].element
+    target = signature.return_type.element
     if isinstance(target, types.Float):
         change = builder.sitofp
+    elif target.bitwidth < source.bitwidth:
+        change = builder.trunc
     else:
-        change = builder.trunc if target.bitwidth < source.bitwidth else builder.sext if source.signed else builder.zext
+        change = builder.sext if source.signed else builder.zext
     return change(value, context.get_value_type(signature.return_type))
 
 
-@typed_primitive(lambda _mask, *choices: _shared(*choices))
+@typed_primitive(lambda _mask, *choices: _vector_type(*choices))
 def where(context: Any, builder: ir.IRBuilder, signature: Any, mask: ir.Value, *choices: ir.Value) -> ir.Value:
     return builder.select(mask, *_operands(context, builder, signature.args[1:], choices))
 
 
-@typed_primitive(_shared)
+@typed_primitive(_vector_type)
 def multiply_add(context: Any, builder: ir.IRBuilder, signature: Any, *values: ir.Value) -> ir.Value:
     """a × b + c, rounded once on every processor that can."""
     operands = _operands(context, builder, signature.args, values)

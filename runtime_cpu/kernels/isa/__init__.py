@@ -1,22 +1,25 @@
 """The primitives of the instruction set being compiled, which SVDLLM_ISA names. Each module here gives:
 
-WIDTH          bytes in an integer vector
-FLOAT_SUMS     how many 16-float sums fit in registers beside their operands
-PANEL          the row vectors and tokens whose int32 sums fit in registers
-SHIFTED        the narrowest type of integer that vectors shift
-four           (x, i): word i of the activations in every lane
-dot            int32 sums + four weights × four signed activations in each lane
-SIGNED         whether `dot` takes the weights as signed
-small_dot      a `SmallDot` that is faster for levels of at most SMALL_BITS, if that is not 0
-matrix_dot     optionally, int32 sums [2, 2] + signed bytes [2, 8] × signed bytes [2, 8]ᵀ
-look_up        a 16-byte table, repeated across the vector, indexed by bytes below 16
-widen, narrow  float16 bits to float32 and back, 16 at a time
-pause          what to do while spinning
-e8p_unpacker   optionally, its own two kernels for an `Unpacker` of E8P
+WIDTH           bytes in an integer vector
+FLOAT_SUMS      how many sums of 16 floats fit in registers beside their operands
+PANEL           the weight vectors and tokens whose int32 sums fit in registers
+SHIFT_TYPE      the narrowest integer that vectors shift
+SIGNED_WEIGHTS  whether dot products take the weights as signed bytes
+dot_product     (largest level) → the fastest `DotProduct` that is exact up to that magnitude
+broadcast_word  (x, i) → the four int8 activations of word i, in every 32-bit lane
+nibble_table    (16 entries) → a kernel that looks up each byte's low nibble
+widen, narrow   float16 bits to float32 and back, 16 at a time
+pause           what to do while spinning
+
+These are optional, and a kernel that uses one has a way to do without:
+
+matrix_dot      int32 sums [2, 2] + signed bytes [2, 8] × signed bytes [2, 8]ᵀ
+long_table      look-ups in up to 64 bytes
+bit_matrix      any map of a byte's bits that is linear over GF(2)
 """
 
 import os
 from importlib import import_module
 from typing import Any
 
-chosen: Any = import_module(f"{__name__}.{os.environ['SVDLLM_ISA']}")
+isa: Any = import_module(f"{__name__}.{os.environ['SVDLLM_ISA']}")

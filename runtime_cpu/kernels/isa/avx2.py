@@ -1,49 +1,67 @@
 """AVX2 with FMA and F16C: Haswell, Zen and later."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numba import types
+from numpy.typing import ArrayLike
 
 from runtime_cpu.kernels.dsl.compiler import kernel
-from runtime_cpu.kernels.dsl.vector import Vec, Vector, intrinsic, splat
+from runtime_cpu.kernels.dsl.vector import Vec, Vector, constant, intrinsic, splat
 from runtime_cpu.kernels.isa import common
 
 WIDTH = 32
 FLOAT_SUMS = 6
 PANEL = 2, 4
-SHIFTED, SIGNED, SMALL_BITS = np.uint16, False, 4
-e8p_unpacker = matrix_dot = None
-four = common.broadcast(WIDTH)
+SHIFT_TYPE = np.uint16
+SIGNED_WEIGHTS = False
+
+broadcast_word = common.word_broadcaster(WIDTH)
+widen = common.widen
+narrow = common.narrow
+pause = common.x86_pause
 
 _BYTES = Vector(types.uint8, WIDTH)
 _shorts = splat(_BYTES.as_(types.int16))
-_byte_pairs = intrinsic("llvm.x86.avx2.pmadd.ub.sw", _BYTES.as_(types.int16))
-_short_pairs = intrinsic("llvm.x86.avx2.pmadd.wd", _BYTES.as_(types.int32))
-
-look_up = intrinsic("llvm.x86.avx2.pshuf.b", _BYTES)
-widen, narrow, pause = common.widen, common.narrow, common.x86_pause
+_pmaddubsw = intrinsic("llvm.x86.avx2.pmadd.ub.sw", _BYTES.as_(types.int16))  # sums of two byte products, saturated
+_pmaddwd = intrinsic("llvm.x86.avx2.pmadd.wd", _BYTES.as_(types.int32))  # sums of two 16-bit products
+_pshufb = intrinsic("llvm.x86.avx2.pshuf.b", _BYTES)
 
 
-@kernel
-def dot(total: Vec, weights: Vec, x: Vec) -> Vec:
-    """A nibble at a time, because two full products can saturate 16 bits."""
-    low, high = _byte_pairs(weights & 15, x), _byte_pairs(weights >> 4, x)
-    return total + _short_pairs(low, _shorts(1)) + _short_pairs(high, _shorts(16))
+def nibble_table(entries: ArrayLike) -> Callable[[Vec], Vec]:
+    table = constant(types.uint8, np.resize(entries, WIDTH))
+    return kernel(lambda indices: _pshufb(table(), indices & 15))
 
 
 @kernel
-def _begin(_total: Vec) -> Vec:
+def _begin_shorts(_total: Vec) -> Vec:
     return _shorts(np.int16(0))
 
 
 @kernel
-def _add(partial: Vec, weights: Vec, x: Vec) -> Vec:
-    """Eight of these reach at most 16 × 15 × 127, which fits 16 bits."""
-    return partial + _byte_pairs(weights, x)
+def _add_to_shorts(partial: Vec, weights: Vec, x: Vec) -> Vec:
+    return partial + _pmaddubsw(weights, x)
 
 
 @kernel
-def _end(total: Vec, partial: Vec) -> Vec:
-    return total + _short_pairs(partial, _shorts(1))
+def _end_shorts(total: Vec, partial: Vec) -> Vec:
+    return total + _pmaddwd(partial, _shorts(1))
 
 
-small_dot = common.SmallDot(_begin, _add, _end)
+@kernel
+def _add_pairs(total: Vec, weights: Vec, x: Vec) -> Vec:
+    return total + _pmaddwd(_pmaddubsw(weights, x), _shorts(1))
+
+
+@kernel
+def _add_by_nibbles(total: Vec, weights: Vec, x: Vec) -> Vec:
+    low = _pmaddubsw(weights & 15, x)
+    high = _pmaddubsw(weights >> 4, x)
+    return total + _pmaddwd(low, _shorts(1)) + _pmaddwd(high, _shorts(16))
+
+
+def dot_product(largest: int) -> common.DotProduct:
+    """By how many products with an activation fit 16 bits: all sixteen, two, or fewer."""
+    if 16 * largest * 127 < 2**15:
+        return common.DotProduct(_begin_shorts, _add_to_shorts, _end_shorts)
+    return common.direct(_add_pairs if 2 * largest * 127 < 2**15 else _add_by_nibbles)

@@ -1,29 +1,47 @@
 """What several instruction sets share."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 
 from runtime_cpu.kernels.dsl.compiler import kernel
-from runtime_cpu.kernels.dsl.vector import F32, I16, Vector, call, primitive, splat, view
+from runtime_cpu.kernels.dsl.memory import Ptr
+from runtime_cpu.kernels.dsl.vector import F32, I16, Vec, Vector, call, primitive, splat, view
 
 _HALVES = ir.VectorType(ir.HalfType(), 16)
 
 
-class SmallDot(NamedTuple):
-    """Eight dot products in a row: `end(total, add(… add(begin(total), w, x) …))` is the new total."""
+class DotProduct(NamedTuple):
+    """Adds four weights × four int8 activations to each lane of an int32 total, up to eight times in a row:
 
-    begin: Callable[..., Any]
-    add: Callable[..., Any]
-    end: Callable[..., Any]
+        partial = begin(total)
+        partial = add(partial, weights, x)
+        total = end(total, partial)
+
+    Small levels can so stay in 16 bits until the end.
+    """
+
+    begin: Callable[[Vec], Vec]
+    add: Callable[[Vec, Vec, Vec], Vec]
+    end: Callable[[Vec, Vec], Vec]
 
 
-def direct(dot: Callable[..., Any]) -> SmallDot:
-    """For a dot product that adds straight into the int32 total."""
-    return SmallDot(kernel(lambda total: total), dot, kernel(lambda _total, partial: partial))
+@kernel
+def _begin_with_total(total: Vec) -> Vec:
+    return total
+
+
+@kernel
+def _end_with_partial(_total: Vec, partial: Vec) -> Vec:
+    return partial
+
+
+def direct(add: Callable[[Vec, Vec, Vec], Vec]) -> DotProduct:
+    """For a kernel that adds straight into the int32 total."""
+    return DotProduct(_begin_with_total, add, _end_with_partial)
 
 
 @primitive(Vector(types.float32, 16))
@@ -41,11 +59,11 @@ def x86_pause(builder: ir.IRBuilder) -> None:
     call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
-def broadcast(width: int) -> Callable[..., Any]:
-    words = splat(Vector(types.int32, width // 4))
-    return kernel(lambda x, index: view(words(x[index]), np.uint8))
+def word_broadcaster(width: int) -> Callable[[Ptr, int], Vec]:
+    repeat = splat(Vector(types.int32, width // 4))
 
+    @kernel
+    def broadcast_word(x: Ptr, index: int) -> Vec:
+        return view(repeat(x[index]), np.uint8)
 
-@kernel
-def nothing(_codes: Any, _slices: Any) -> None:
-    """For an unpacker that does all its work in `finish`."""
+    return broadcast_word

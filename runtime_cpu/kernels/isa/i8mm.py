@@ -6,6 +6,6 @@ from runtime_cpu.kernels.isa.arm import *  # noqa: F403
 from runtime_cpu.kernels.isa.arm import WORDS
 
 PANEL = 4, 6
-SMALL_BITS = 0
-dot, small_dot = dotprod.dot, None
+
+dot_product = dotprod.dot_product
 matrix_dot = intrinsic("llvm.aarch64.neon.smmla.v4i32.v16i8", WORDS)

@@ -10,34 +10,36 @@ from runtime_cpu.kernels.isa.arm import *  # noqa: F403
 from runtime_cpu.kernels.isa.arm import WORDS
 
 PANEL = 4, 2
-SMALL_BITS = 5
-matrix_dot = None
 
 _shorts = splat(Vector(types.int16, 16))
-_low, _high = shuffle(range(8)), shuffle(range(8, 16))
-_widening_pairs = intrinsic("llvm.aarch64.neon.saddlp.v4i32.v8i16", WORDS)
-_pairs = intrinsic("llvm.aarch64.neon.addp.v4i32", WORDS)
+_low_half = shuffle(range(8))
+_high_half = shuffle(range(8, 16))
+_saddlp = intrinsic("llvm.aarch64.neon.saddlp.v4i32.v8i16", WORDS)  # sums of pairs, widened
+_addp = intrinsic("llvm.aarch64.neon.addp.v4i32", WORDS)  # sums of pairs
 
 
 @kernel
-def _begin(_total: Vec) -> Vec:
+def _begin_shorts(_total: Vec) -> Vec:
     return _shorts(np.int16(0))
 
 
 @kernel
-def _add(partial: Vec, weights: Vec, x: Vec) -> Vec:
-    """Eight of these reach at most 8 × 31 × 127, which fits 16 bits."""
+def _add_to_shorts(partial: Vec, weights: Vec, x: Vec) -> Vec:
     return partial + convert(view(weights, np.int8), np.int16) * convert(view(x, np.int8), np.int16)
 
 
 @kernel
-def _end(total: Vec, partial: Vec) -> Vec:
-    return total + _pairs(_widening_pairs(_low(partial)), _widening_pairs(_high(partial)))
+def _end_shorts(total: Vec, partial: Vec) -> Vec:
+    return total + _addp(_saddlp(_low_half(partial)), _saddlp(_high_half(partial)))
 
 
 @kernel
-def dot(total: Vec, weights: Vec, x: Vec) -> Vec:
-    return _end(total, _add(_begin(total), weights, x))
+def _add_singly(total: Vec, weights: Vec, x: Vec) -> Vec:
+    return _end_shorts(total, _add_to_shorts(_begin_shorts(total), weights, x))
 
 
-small_dot = common.SmallDot(_begin, _add, _end)
+def dot_product(largest: int) -> common.DotProduct:
+    """By whether eight products with an activation fit 16 bits."""
+    if 8 * largest * 127 < 2**15:
+        return common.DotProduct(_begin_shorts, _add_to_shorts, _end_shorts)
+    return common.direct(_add_singly)

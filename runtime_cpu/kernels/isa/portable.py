@@ -1,18 +1,23 @@
 """Plain LLVM vector operations, which compile for any processor."""
 
+from collections.abc import Callable
+
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
+from numpy.typing import ArrayLike
 
 from runtime_cpu.kernels.dsl.compiler import kernel
-from runtime_cpu.kernels.dsl.vector import I32, Vec, convert, primitive, view, where
+from runtime_cpu.kernels.dsl.vector import I16, I32, Vec, convert, primitive, view, where
 from runtime_cpu.kernels.isa import common
 
 WIDTH = 16
 FLOAT_SUMS = 4
 PANEL = 4, 2
-SHIFTED, SIGNED, SMALL_BITS = np.uint16, False, 0
-e8p_unpacker = small_dot = matrix_dot = None
-four = common.broadcast(WIDTH)
+SHIFT_TYPE = np.uint16
+SIGNED_WEIGHTS = False
+
+broadcast_word = common.word_broadcaster(WIDTH)
 
 
 @kernel
@@ -22,19 +27,39 @@ def _pair_sums(shorts: Vec) -> Vec:
 
 
 @kernel
-def dot(total: Vec, weights: Vec, x: Vec) -> Vec:
+def _add_products(total: Vec, weights: Vec, x: Vec) -> Vec:
     """One product of an unsigned and a signed byte fits 16 bits."""
-    w, a = view(weights, np.int16), view(x, np.int16)
-    return total + _pair_sums((w & 255) * (a << 8 >> 8)) + _pair_sums((w >> 8 & 255) * (a >> 8))
+    weight_pairs = view(weights, np.int16)
+    x_pairs = view(x, np.int16)
+    even = (weight_pairs & 255) * (x_pairs << 8 >> 8)
+    odd = (weight_pairs >> 8 & 255) * (x_pairs >> 8)
+    return total + _pair_sums(even) + _pair_sums(odd)
 
 
-@primitive()
-def look_up(builder: ir.IRBuilder, table: ir.Value, indices: ir.Value) -> ir.Value:
-    result = table.type(None)
-    for place in map(I32, range(WIDTH)):
-        entry = builder.extract_element(table, builder.extract_element(indices, place))
-        result = builder.insert_element(result, entry, place)
-    return result
+def dot_product(_largest: int) -> common.DotProduct:
+    return common.direct(_add_products)
+
+
+def nibble_table(entries: ArrayLike) -> Callable[[Vec], Vec]:
+    """Without a byte shuffle, each scalar load fetches the entries of two neighbouring bytes."""
+    single = np.asarray(entries) % 256
+    both = (single[:, None] << 8 | single).ravel().tolist()
+
+    @primitive()
+    def load_pairs(builder: ir.IRBuilder, indices: ir.Value) -> ir.Value:
+        table = cgutils.global_constant(builder, "table", ir.ArrayType(I16, len(both))(both), "private")
+        result = indices.type(None)
+        for place in map(I32, range(indices.type.count)):
+            entry = builder.gep(table, [I32(0), builder.extract_element(indices, place)])
+            result = builder.insert_element(result, builder.load(entry), place)
+        return result
+
+    @kernel
+    def look_up(indices: Vec) -> Vec:
+        pairs = view(indices, np.uint16)
+        return view(load_pairs(pairs & 15 | pairs >> 4 & 0xF0), np.uint8)
+
+    return look_up
 
 
 @kernel

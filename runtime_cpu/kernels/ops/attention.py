@@ -1,178 +1,108 @@
-"""Attention on the cache as it is stored, full or low-rank.
+"""Attention on the KV cache as it is stored, full or low-rank.
 
-The cache is kept in chunks of 64 positions. For one head a chunk holds keys [4, width, 16], then values [64, width].
-Every chunk gets a softmax of its own and the results merge in order, so it does not matter who computes which.
+Every chunk of the cache gets a softmax of its own, and the results merge in order, so it does not matter which thread
+computes which. `length` counts the positions up to and including the query's.
 """
 
 import numpy as np
-from numba import types
 
 from runtime_cpu.kernels.dsl.compiler import kernel, routine
-from runtime_cpu.kernels.dsl.memory import Ptr, Record, pointer, store
-from runtime_cpu.kernels.dsl.vector import Vec, constant, lane, multiply_add, shuffle, where
-from runtime_cpu.kernels.ops.float_product import times_floats, times_halves
+from runtime_cpu.kernels.dsl.memory import Ptr, pointer, store
+from runtime_cpu.kernels.dsl.vector import multiply_add, where
+from runtime_cpu.kernels.ops.float_matmul import Shape, Strides, matmul_float16, matmul_float32
 from runtime_cpu.kernels.ops.floats import (
     LANES,
     exp,
     floats,
-    inverse_rms,
     lane_numbers,
-    larger,
     largest_lane,
     load,
-    load_halves,
-    narrow,
+    maximum,
     smaller,
     sum_of_lanes,
-    swap1,
 )
-from runtime_cpu.kernels.records import CHUNK
+from runtime_cpu.kernels.ops.kv_cache import chunk_address
+from runtime_cpu.kernels.records import CHUNK, Attention
 
-_real, _imaginary = shuffle([i & ~1 for i in range(LANES)]), shuffle([i | 1 for i in range(LANES)])
-_alternate = constant(types.float32, [-1, 1] * (LANES // 2))
 _LOWEST = float(np.finfo(np.float32).min)
+_TOTAL_AT = LANES // 2
 
 
 @kernel
-def _complex_product(a: Vec, b: Vec) -> Vec:
-    return multiply_add(a, _real(b), swap1(a) * _imaginary(b) * _alternate())
-
-
-@kernel
-def _gather_pairs(spec: Record, source: Ptr, out: Ptr) -> None:
-    pairs, numbers, gathered = pointer(spec.pairs, np.int32), pointer(source, np.int64), pointer(out, np.int64)
-    for i in range(0, spec.width >> 1, 8):
-        for j in range(8):
-            gathered[i + j] = numbers[pairs[i + j]]
-
-
-@kernel
-def _chunk_address(spec: Record, chunk: int, head: int) -> int:
-    return spec.cache + chunk * spec.chunk_stride + head * 2 * CHUNK * spec.width * spec.item_bytes
-
-
-@kernel
-def _remember(chunk: Ptr, slot: int, width: int, i: int, key: Vec, value: Vec) -> None:
-    keys = chunk + ((slot // LANES * width + i) * LANES + slot % LANES)
-    for j in range(LANES):
-        keys[j * LANES] = lane(key, j)
-    store(chunk + ((CHUNK + slot) * width + i), value)
-
-
-@routine
-def _normalize_heads(spec: Record, x: Ptr, heads: int, weights: int) -> None:
-    for start in range(0, heads * spec.head_dim, spec.head_dim):
-        scale = inverse_rms(x + start, spec.head_dim, floats(0), spec.epsilon)
-        for i in range(0, spec.head_dim, LANES):
-            store(x + (start + i), load(x + (start + i)) * scale * load_halves(pointer(weights, np.uint16) + i))
-
-
-@routine
-def _blend_keys(spec: Record, keys: Ptr, gathered: Ptr) -> None:
-    """Project whole keys into the cache's space. A group's result overwrites keys that have been read."""
-    width, group = spec.width, spec.kv_heads // spec.cache_heads
-    for head in range(spec.cache_heads):
-        for member in range(group):
-            _gather_pairs(spec, keys + (head * group + member) * spec.head_dim, gathered + member * width)
-        blend = pointer(spec.blend, np.float32) + head * group * width
-        for i in range(0, width, LANES):
-            total = floats(0)
-            for at in range(i, group * width, width):
-                total += _complex_product(load(gathered + at), load(blend + at))
-            store(keys + (head * width + i), total)
-
-
-@routine
-def turn(spec: Record, token: int, position: int, scratch: int) -> None:
-    """Apply RoPE, add the token's keys and values to the cache, and bring its queries into the cache's space."""
-    width, head_dim, turns = spec.width, spec.head_dim, pointer(scratch, np.float32)
-    _gather_pairs(spec, pointer(spec.turns, np.float32) + token * 2 * head_dim, turns)
-    queries = pointer(spec.source, np.float32) + token * spec.stride
-    out = pointer(spec.queries, np.float32) + token * spec.queries_stride
-    to_values = spec.cache_heads * width
-    if spec.query_norm:
-        to_values = spec.kv_heads * head_dim
-        _normalize_heads(spec, queries, spec.heads, spec.query_norm)
-        _normalize_heads(spec, queries + spec.heads * head_dim, spec.kv_heads, spec.key_norm)
-        if spec.blend:
-            _blend_keys(spec, queries + spec.heads * head_dim, turns + width)
-    for head in range(spec.heads):
-        _gather_pairs(spec, queries + head * head_dim, out + head * width)
-    for head in range(spec.heads):
-        mix, query = pointer(spec.mix, np.float32) + head * spec.kv_heads // spec.heads * width, out + head * width
-        for i in range(0, width, LANES):
-            store(query + i, _complex_product(_complex_product(load(query + i), load(mix + i)), load(turns + i)))
-    for head in range(spec.cache_heads):
-        keys = queries + (spec.heads * head_dim + head * width)
-        chunk = _chunk_address(spec, position // CHUNK, head)
-        for i in range(0, width, LANES):
-            key, value = _complex_product(load(keys + i), load(turns + i)), load(keys + (to_values + i))
-            if spec.item_bytes == 4:
-                _remember(pointer(chunk, np.float32), position % CHUNK, width, i, key, value)
-            else:
-                _remember(pointer(chunk, np.uint16), position % CHUNK, width, i, narrow(key), narrow(value))
-
-
-@kernel
-def _times_cache(spec: Record, a: Ptr, address: int, out: Ptr, shape: tuple, strides: tuple, ahead: int) -> None:
+def _times_cache(spec: Attention, a: Ptr, b: int, out: Ptr, shape: Shape, strides: Strides, ahead: int) -> None:
     if spec.item_bytes == 4:
-        times_floats(a, pointer(address, np.float32), out, shape, strides, ahead)
+        matmul_float32(a, pointer(b, np.float32), out, shape, strides, ahead)
     else:
-        times_halves(a, pointer(address, np.uint16), out, shape, strides, ahead)
+        matmul_float16(a, pointer(b, np.uint16), out, shape, strides, ahead)
 
 
 @kernel
-def _partial(spec: Record, partials: int, chunk: int, head: int) -> Ptr:
+def _partial(spec: Attention, partials: int, chunk: int, head: int) -> Ptr:
     """A query head's result for a chunk: the weighted values, then 8 lanes of top score and 8 of total weight."""
     return pointer(partials, np.float32) + (chunk * spec.heads + head) * (spec.width + LANES)
 
 
 @kernel
-def first_seen(spec: Record, length: int) -> int:
-    """The earliest position within the window of the last of `length` tokens."""
+def window_start(spec: Attention, length: int) -> int:
+    """The earliest position that the query sees."""
     return length - spec.window if 0 < spec.window < length else 0
 
 
 @routine
-def attend(spec: Record, token: int, length: int, head: int, chunk: int, partials: int, scratch: int) -> None:
-    """All the queries that share a cache head, against one chunk of it."""
-    width, group, scores = spec.width, spec.heads // spec.cache_heads, pointer(scratch, np.float32)
-    count, keys, half = smaller(CHUNK, length - chunk * CHUNK), _chunk_address(spec, chunk, head), CHUNK * width
-    half *= spec.item_bytes
+def attend_chunk(spec: Attention, token: int, length: int, head: int, chunk: int, partials: int, scratch: int) -> None:
+    """All of a token's queries that share a cache head, against one chunk of it."""
+    width = spec.width
+    group = spec.heads // spec.cache_heads
+    positions = smaller(CHUNK, length - chunk * CHUNK)
     queries = pointer(spec.queries, np.float32) + (token * spec.queries_stride + head * group * width)
-    shape = group, width, (count + LANES - 1) // LANES
-    _times_cache(spec, queries, keys, scores, shape, (width, LANES, LANES * width, CHUNK), half)
+    keys = chunk_address(spec, chunk, head)
+    keys_bytes = CHUNK * width * spec.item_bytes
+
+    scores = pointer(scratch, np.float32)  # [group, CHUNK]
+    shape = Shape(rows=group, depth=width, vectors=(positions + LANES - 1) // LANES)
+    strides = Strides(a_row=width, b_depth=LANES, b_vector=LANES * width, out_row=CHUNK)
+    _times_cache(spec, queries, keys, scores, shape, strides, keys_bytes)  # prefetches the values
+
     for query in range(group):
-        row, top, total = scores + query * CHUNK, floats(_LOWEST), floats(0)
-        for i in range(first_seen(spec, length) - chunk * CHUNK):
+        row = scores + query * CHUNK
+        for i in range(window_start(spec, length) - chunk * CHUNK):
             row[i] = _LOWEST / 2
+        top = floats(_LOWEST)
         for i in range(0, CHUNK, LANES):
-            top = larger(where(lane_numbers() < count - i, load(row + i), _LOWEST), top)
+            top = maximum(where(lane_numbers() < positions - i, load(row + i), _LOWEST), top)
         top = largest_lane(top)
+        total = floats(0)
         for i in range(0, CHUNK, LANES):
-            weights = exp(where(lane_numbers() < count - i, load(row + i) - top, _LOWEST))
+            weights = exp(where(lane_numbers() < positions - i, load(row + i) - top, _LOWEST))
             store(row + i, weights)
             total += weights
-        summary = where(lane_numbers() < 8, top, sum_of_lanes(total))
+        summary = where(lane_numbers() < _TOTAL_AT, top, sum_of_lanes(total))
         store(_partial(spec, partials, chunk, head * group + query) + width, summary)
-    out, shape = _partial(spec, partials, chunk, head * group), (group, count, width // LANES)
-    _times_cache(spec, scores, keys + half, out, shape, (CHUNK, width, LANES, width + LANES), spec.chunk_stride - half)
+
+    out = _partial(spec, partials, chunk, head * group)
+    shape = Shape(rows=group, depth=positions, vectors=width // LANES)
+    strides = Strides(a_row=CHUNK, b_depth=width, b_vector=LANES, out_row=width + LANES)
+    _times_cache(spec, scores, keys + keys_bytes, out, shape, strides, spec.chunk_stride - keys_bytes)  # the next keys
 
 
 @routine
-def merge(spec: Record, token: int, length: int, head: int, partials: int) -> None:
+def merge_chunks(spec: Attention, token: int, length: int, head: int, partials: int) -> None:
     """One query head's output from its chunks, padded with zeros to the width that the next product reads."""
-    width, top, total = spec.width, floats(_LOWEST), floats(0)
+    width = spec.width
+    first_chunk = window_start(spec, length) // CHUNK
+    stop_chunk = (length + CHUNK - 1) // CHUNK
+    top = floats(_LOWEST)
+    for chunk in range(first_chunk, stop_chunk):
+        top = maximum(top, _partial(spec, partials, chunk, head)[width])
+
     out = pointer(spec.out, np.float32) + (token * spec.out_stride + head * spec.out_width)
     for i in range(0, spec.out_width, LANES):
         store(out + i, floats(0))
-    first, stop = first_seen(spec, length) // CHUNK, (length + CHUNK - 1) // CHUNK
-    for chunk in range(first, stop):
-        top = larger(top, _partial(spec, partials, chunk, head)[width])
-    for chunk in range(first, stop):
+    total = floats(0)
+    for chunk in range(first_chunk, stop_chunk):
         partial = _partial(spec, partials, chunk, head)
         weight = exp(partial[width] - top)
-        total = multiply_add(weight, partial[width + 8], total)
+        total = multiply_add(weight, partial[width + _TOTAL_AT], total)
         for i in range(0, width, LANES):
             store(out + i, multiply_add(load(partial + i), weight, load(out + i)))
     inverse = 1.0 / total

@@ -9,7 +9,6 @@ from numba import types
 from runtime_cpu.kernels.dsl.compiler import kernel, routine
 from runtime_cpu.kernels.dsl.memory import Ptr, loader
 from runtime_cpu.kernels.dsl.vector import Vec, Vector, constant, multiply_add, shuffle, splat, square_root, view, where
-from runtime_cpu.kernels.isa import chosen
 
 LANES = 16
 ROUNDER = 1.5 * 2**23
@@ -19,12 +18,6 @@ load = loader(LANES)
 floats = splat(Vector(types.float32, LANES))
 lane_numbers = constant(types.int32, range(LANES))
 swap1, swap2, swap4, swap8 = (shuffle([lane ^ distance for lane in range(LANES)]) for distance in (1, 2, 4, 8))
-widen, narrow = chosen.widen, chosen.narrow
-
-
-@kernel
-def load_halves(source: Ptr) -> Vec:
-    return widen(load(source))
 
 
 @kernel
@@ -38,8 +31,13 @@ def greater(a: int, b: int) -> int:
 
 
 @kernel
-def larger(a: Vec, b: Any) -> Vec:
+def maximum(a: Vec, b: Any) -> Vec:
     return where(a > b, a, b)
+
+
+@kernel
+def absolute(v: Vec) -> Vec:
+    return view(view(v, np.int32) & 0x7FFFFFFF, np.float32)
 
 
 @kernel
@@ -54,10 +52,10 @@ def sum_of_lanes(v: Vec) -> Vec:
 @kernel
 def largest_lane(v: Vec) -> Vec:
     """In every lane."""
-    v = larger(v, swap8(v))
-    v = larger(v, swap4(v))
-    v = larger(v, swap2(v))
-    return larger(v, swap1(v))
+    v = maximum(v, swap8(v))
+    v = maximum(v, swap4(v))
+    v = maximum(v, swap2(v))
+    return maximum(v, swap1(v))
 
 
 _QUARTER_HIGH = float(np.float32(math.pi / 2))
@@ -84,16 +82,21 @@ def cosine_and_sine(angle: float) -> tuple[float, float]:
     """Of a float64 angle ≥ 0: a Taylor series for the part within an eighth of a turn of the nearest quarter."""
     quarters = np.int64(angle * (2 / math.pi) + 0.5)
     r = angle - quarters * _QUARTER_HIGH - quarters * _QUARTER_LOW
-    cosine, sine = 1.0, 1.0
+    cosine = sine = 1.0
     for n in range(14, 0, -2):
-        cosine, sine = 1 - cosine * r * r * (1 / (n * (n - 1))), 1 - sine * r * r * (1 / (n * (n + 1)))
-    cosine, sine = (-sine * r, cosine) if quarters & 1 else (cosine, sine * r)
+        cosine = 1 - cosine * r * r * (1 / (n * (n - 1)))
+        sine = 1 - sine * r * r * (1 / (n * (n + 1)))
+    sine *= r
+    if quarters & 1:
+        cosine, sine = -sine, cosine
     return (-cosine, -sine) if quarters & 2 else (cosine, sine)
 
 
 @kernel
 def inverse_rms(x: Ptr, width: int, centre: Vec, epsilon: float) -> Vec:
+    """1 / √(mean((x - centre)²) + epsilon), in every lane."""
     squares = floats(0)
     for i in range(0, width, LANES):
-        squares = multiply_add(load(x + i) - centre, load(x + i) - centre, squares)
+        deviation = load(x + i) - centre
+        squares = multiply_add(deviation, deviation, squares)
     return 1.0 / square_root(sum_of_lanes(squares) / width + epsilon)

@@ -1,97 +1,128 @@
-"""Many tokens at once: a panel of rows is unpacked once, and multiplied by all of them."""
+"""A quantized matrix times many tokens, as in prefill. A panel is unpacked once, and multiplied by all of them."""
 
 from collections.abc import Callable
 from functools import cache
 
 import numpy as np
 
+from quant.formats import TILE_ROWS
 from runtime_cpu.kernels.dsl.compiler import switch
-from runtime_cpu.kernels.dsl.memory import Record, loader, pointer, pointer_like, registers, store
+from runtime_cpu.kernels.dsl.memory import loader, pointer, pointer_like, registers, store
 from runtime_cpu.kernels.dsl.vector import shuffle, view
-from runtime_cpu.kernels.isa import chosen
-from runtime_cpu.kernels.ops.floats import LANES, smaller
-from runtime_cpu.kernels.ops.sums import PARTS, WIDTH, Arithmetic, finish_levels, words
-from runtime_cpu.kernels.ops.unpack import byte_vector
-from runtime_cpu.kernels.records import HEADER_BYTES, SUMS_BYTES
-
-PANEL_VECTORS, PANEL_TOKENS = chosen.PANEL
-PANEL_TILES = PANEL_VECTORS // PARTS
-
-_four = chosen.four
-_load_pair, _join = loader(2), shuffle([0, 1, 2, 3])
-_zip_low, _zip_high, _first_token, _second_token = map(
-    shuffle, ([0, 4, 1, 5], [2, 6, 3, 7], [0, 1, 4, 5], [2, 3, 6, 7])
+from runtime_cpu.kernels.formats.base import PARTS, PLANES, WIDTH, byte_vector
+from runtime_cpu.kernels.isa import isa
+from runtime_cpu.kernels.isa.common import DotProduct
+from runtime_cpu.kernels.ops.activations import HEADER_BYTES
+from runtime_cpu.kernels.ops.epilogue import dequantize_outputs
+from runtime_cpu.kernels.ops.floats import smaller
+from runtime_cpu.kernels.ops.tiles import (
+    PANEL_AT,
+    PANEL_TILES,
+    PANEL_TOKENS,
+    PANEL_VECTORS,
+    int32_vector,
+    unpack_tile,
 )
+from runtime_cpu.kernels.records import Matmul
+
+SPARE_ROWS = 8
+"""Rows past the last token that a product may read. It drops their sums."""
 
 
-def _panel(chosen_arithmetic: Arithmetic, tiles: int) -> Callable[..., None]:
-    (begin, add, end), lowered = chosen_arithmetic
+def _by_dot_products(dot_product: DotProduct, tiles: int) -> Callable[..., None]:
+    begin, add, end = dot_product
     vectors = tiles * PARTS
 
-    def multiply(product: Record, first: int, rows: int, stride: int, tokens: int, scratch: int) -> None:
-        """Unpacked tiles times all tokens. The last group of tokens may read spare rows, and drops their sums."""
-        planes, out = pointer_like(scratch + SUMS_BYTES, byte_vector(0)), pointer(scratch, np.int32)
-        sums, partial, steps = registers(words(0)), registers(begin(words(0))), product.steps
-        for token in range(0, tokens, PANEL_TOKENS):
-            x = pointer(rows + token * stride + HEADER_BYTES, np.int32)
+    def multiply_panel(matmul: Matmul, first_tile: int, rows: int, stride: int, tokens: int, scratch: int) -> None:
+        panel = pointer_like(scratch + PANEL_AT, byte_vector(0))
+        tile_sums = pointer(scratch, np.int32)  # [PANEL_TOKENS, tiles, 16]
+        sums = registers(int32_vector(0))  # [PANEL_TOKENS, vectors]
+        partials = registers(begin(int32_vector(0)))
+        steps = matmul.steps
+        for first_token in range(0, tokens, PANEL_TOKENS):
+            x = pointer(rows + first_token * stride + HEADER_BYTES, np.int32)
             for i in range(PANEL_TOKENS * vectors):
-                sums[i] = words(0)
+                sums[i] = int32_vector(0)
             for step in range(steps):
                 for i in range(PANEL_TOKENS * vectors):
-                    partial[i] = begin(sums[i])
-                for plane in range(8):
-                    for t in range(PANEL_TOKENS):
-                        four = _four(x + (t * (stride >> 2) + 8 * step), plane)
-                        for v in range(vectors):
-                            weights = planes[(step * PANEL_VECTORS + v) * 8 + plane]
-                            partial[t * vectors + v] = add(partial[t * vectors + v], weights, four)
+                    partials[i] = begin(sums[i])
+                for plane in range(PLANES):
+                    for token in range(PANEL_TOKENS):
+                        activations = isa.broadcast_word(x + (token * (stride >> 2) + step * PLANES), plane)
+                        for vector in range(vectors):
+                            weights = panel[(step * PANEL_VECTORS + vector) * PLANES + plane]
+                            i = token * vectors + vector
+                            partials[i] = add(partials[i], weights, activations)
                 for i in range(PANEL_TOKENS * vectors):
-                    sums[i] = end(sums[i], partial[i])
+                    sums[i] = end(sums[i], partials[i])
             for i in range(PANEL_TOKENS * vectors):
-                store(out + i * WIDTH // 4, sums[i])
-            for t in range(smaller(PANEL_TOKENS, tokens - token)):
+                store(tile_sums + i * WIDTH // 4, sums[i])
+            for token in range(smaller(PANEL_TOKENS, tokens - first_token)):
+                row = rows + (first_token + token) * stride
                 for tile in range(tiles):
-                    row = rows + (token + t) * stride
-                    finish_levels(product, first + tile, token + t, out + (t * tiles + tile) * LANES, row, lowered)
+                    own_sums = tile_sums + (token * tiles + tile) * TILE_ROWS
+                    dequantize_outputs(matmul, first_tile + tile, first_token + token, own_sums, row)
 
-    return multiply
+    return multiply_panel
 
 
-def _matrix_panel(lowered: int) -> Callable[..., None]:
+_TOKEN_PAIRS = PANEL_TOKENS // 2
+_ROW_PAIRS = TILE_ROWS // 2
+_load_two_words = loader(2)
+_concatenate = shuffle([0, 1, 2, 3])
+_zip_low = shuffle([0, 4, 1, 5])
+_zip_high = shuffle([2, 6, 3, 7])
+_low_halves = shuffle([0, 1, 4, 5])
+_high_halves = shuffle([2, 3, 6, 7])
+
+
+def _by_matrix_dots(matmul: Matmul, tile: int, rows: int, stride: int, tokens: int, scratch: int) -> None:
     """For an instruction that multiplies 2 tokens × 8 activations by 2 rows × 8 levels. The panel is one tile."""
-    matrix_dot, vectors = chosen.matrix_dot, 2 * PARTS
-
-    def multiply(product: Record, first: int, rows: int, stride: int, tokens: int, scratch: int) -> None:
-        planes, out = pointer_like(scratch + SUMS_BYTES, words(0)), pointer(scratch, np.int32)
-        sums, pairs = registers(words(0)), registers(words(0))
-        for i in range(0, product.steps * PARTS * 8, 2):  # from 4 rows of one plane to 2 rows of two
-            planes[i], planes[i + 1] = _zip_low(planes[i], planes[i + 1]), _zip_high(planes[i], planes[i + 1])
-        for token in range(0, tokens, PANEL_TOKENS):
-            x = pointer(rows + token * stride + HEADER_BYTES, np.int32)
-            for i in range(PANEL_TOKENS // 2 * vectors):
-                sums[i] = words(0)
-            for column in range(0, 8 * product.steps, 2):
-                for t in range(PANEL_TOKENS // 2):
-                    at = x + (2 * t * (stride >> 2) + column)
-                    pairs[t] = _join(_load_pair(at), _load_pair(at + (stride >> 2)))
-                for v in range(vectors):
-                    weights = view(planes[(column >> 3) * PARTS * 8 + (column & 7) + v // 2 * 8 + v % 2], np.uint8)
-                    for t in range(PANEL_TOKENS // 2):
-                        sums[t * vectors + v] = matrix_dot(sums[t * vectors + v], view(pairs[t], np.uint8), weights)
-            for t in range(PANEL_TOKENS // 2):
-                for part in range(PARTS):
-                    low, high = sums[t * vectors + 2 * part], sums[t * vectors + 2 * part + 1]
-                    store(out + (2 * t * LANES + 4 * part), _first_token(low, high))
-                    store(out + ((2 * t + 1) * LANES + 4 * part), _second_token(low, high))
-            for t in range(smaller(PANEL_TOKENS, tokens - token)):
-                finish_levels(product, first, token + t, out + t * LANES, rows + (token + t) * stride, lowered)
-
-    return multiply
+    panel = pointer_like(scratch + PANEL_AT, int32_vector(0))
+    tile_sums = pointer(scratch, np.int32)  # [PANEL_TOKENS, 16]
+    sums = registers(int32_vector(0))  # [_TOKEN_PAIRS, _ROW_PAIRS]
+    activations = registers(byte_vector(0))  # [_TOKEN_PAIRS]
+    for i in range(0, matmul.steps * PARTS * PLANES, 2):  # from 4 rows of one plane to 2 rows of two
+        panel[i], panel[i + 1] = _zip_low(panel[i], panel[i + 1]), _zip_high(panel[i], panel[i + 1])
+    for first_token in range(0, tokens, PANEL_TOKENS):
+        x = pointer(rows + first_token * stride + HEADER_BYTES, np.int32)
+        for i in range(_TOKEN_PAIRS * _ROW_PAIRS):
+            sums[i] = int32_vector(0)
+        for word in range(0, matmul.steps * PLANES, 2):
+            for pair in range(_TOKEN_PAIRS):
+                first = x + (2 * pair * (stride >> 2) + word)
+                both = _concatenate(_load_two_words(first), _load_two_words(first + (stride >> 2)))
+                activations[pair] = view(both, np.uint8)
+            two_planes = panel + ((word >> 3) * PARTS * PLANES + (word & 7))
+            for row_pair in range(_ROW_PAIRS):
+                weights = view(two_planes[row_pair // 2 * PLANES + row_pair % 2], np.uint8)
+                for pair in range(_TOKEN_PAIRS):
+                    i = pair * _ROW_PAIRS + row_pair
+                    sums[i] = isa.matrix_dot(sums[i], activations[pair], weights)
+        for pair in range(_TOKEN_PAIRS):
+            for row_pair in range(0, _ROW_PAIRS, 2):  # a sum is [2 tokens, 2 rows]
+                i = pair * _ROW_PAIRS + row_pair
+                four_rows = tile_sums + 2 * (pair * TILE_ROWS + row_pair)
+                store(four_rows, _low_halves(sums[i], sums[i + 1]))
+                store(four_rows + TILE_ROWS, _high_halves(sums[i], sums[i + 1]))
+        for token in range(smaller(PANEL_TOKENS, tokens - first_token)):
+            row = rows + (first_token + token) * stride
+            dequantize_outputs(matmul, tile, first_token + token, tile_sums + token * TILE_ROWS, row)
 
 
 @cache
-def panels(chosen_arithmetic: Arithmetic) -> Callable[..., None]:
-    """A kernel whose first argument is the number of tiles in the panel, less one."""
-    if chosen.matrix_dot:
-        return switch([_matrix_panel(chosen_arithmetic.lowered)])
-    return switch([_panel(chosen_arithmetic, tiles + 1) for tiles in range(PANEL_TILES)])
+def quantized_matmul(dot_product: DotProduct) -> Callable[..., None]:
+    """A routine of (matmul, the tokens' rows, their stride, tokens, scratch), for all formats with this dot product."""
+    if hasattr(isa, "matrix_dot"):
+        multiply_panel = switch([_by_matrix_dots])
+    else:
+        multiply_panel = switch([_by_dot_products(dot_product, tiles) for tiles in range(1, PANEL_TILES + 1)])
+
+    def multiply(matmul: Matmul, rows: int, stride: int, tokens: int, scratch: int) -> None:
+        for first_tile in range(0, matmul.tiles, PANEL_TILES):
+            tiles = smaller(PANEL_TILES, matmul.tiles - first_tile)
+            for slot in range(tiles):
+                unpack_tile(matmul.format, matmul, first_tile + slot, scratch, slot)
+            multiply_panel(tiles - 1, matmul, first_tile, rows, stride, tokens, scratch)
+
+    return multiply

@@ -1,99 +1,157 @@
-"""Plan one block's attention, and lay out the cache."""
+"""Plan a block's attention mixer, and lay out the KV cache."""
 
 import numpy as np
 
-from quant.formats import STEP_COLUMNS
-from runtime_cpu.kernels.dsl.compiler import ensure, fallible, kernel
-from runtime_cpu.kernels.dsl.memory import Record, pointer, record
+from quant.formats import STEP_COLUMNS, TILE_ROWS
+from runtime_cpu.kernels.dsl.compiler import ensure, fallible
+from runtime_cpu.kernels.dsl.memory import address_of, pointer, record
 from runtime_cpu.kernels.ops.floats import LANES, greater, smaller
-from runtime_cpu.kernels.plan.arena import ATTENDED, MIXED, PARTIALS, QUERIES, buffer, pages, rounded, small, stride_of
-from runtime_cpu.kernels.plan.directory import DAMAGED, find, integer_at, named, part, required
-from runtime_cpu.kernels.plan.layers import LAYERS, NORM, OUT, K, Q, from_residual, inlet, onto_residual
-from runtime_cpu.kernels.plan.stages import cut, flush, over_tokens, queue, reserve, source, stage
-from runtime_cpu.kernels.records import ATTENTION, CHUNK, ENGINE, PLAN, Kind
-
-ATTENTION_BYTES = ATTENTION.itemsize
-_PAIRS, _MIX, _BLEND, _EXPANSION = (part(f".cache.{name}") for name in ("pairs", "mix", "blend", "expansion"))
-_ATTENTION, _ATTENDED = part(".attention"), part(".attended")
-_TURN, _CHUNKS, _MERGE, _TOKENS = map(int, (Kind.TURN, Kind.ATTEND_CHUNKS, Kind.MERGE, Kind.ATTEND_TOKENS))
-
-
-@kernel
-def _spec(plan: Record, index: int) -> Record:
-    return record(plan.attention + index * ATTENTION_BYTES, ATTENTION)
+from runtime_cpu.kernels.plan.directory import find, integer_at, required
+from runtime_cpu.kernels.plan.inputs import plain_input, residual_input, transformed_input
+from runtime_cpu.kernels.plan.linear import plan_residual_update, queue_linear
+from runtime_cpu.kernels.plan.matmuls import flush_matmuls, keep_tiles, queue_matmul
+from runtime_cpu.kernels.plan.memory import (
+    Purpose,
+    allocate,
+    allocate_pages,
+    buffer,
+    reserve_scratch,
+    round_up,
+    stride_of,
+)
+from runtime_cpu.kernels.plan.names import child
+from runtime_cpu.kernels.plan.stages import add_stage, add_stage_over_tokens
+from runtime_cpu.kernels.records import CHUNK, Attention, Engine, Plan, Status, TaskKind
 
 
 @fallible
-def _read_cache(engine: Record, block: int, index: int, spec: Record) -> bool:
-    """Fill in the cache's shape and how queries meet it. Returns whether it is low-rank."""
-    pairs, size = find(engine, named(block, _PAIRS))
-    spec.cache_heads, spec.width = integer_at(engine.cache_heads, index), size >> 1 if pairs else engine.head_dim
-    ensure(spec.cache_heads > 0 and engine.kv_heads % spec.cache_heads == 0, DAMAGED)
-    ensure(pairs != 0 or spec.cache_heads == engine.kv_heads, DAMAGED)
-    width, weights = spec.width, 4 * engine.kv_heads * spec.width
-    ensure(0 < width <= engine.kv_heads // spec.cache_heads * engine.head_dim and width % LANES == 0, DAMAGED)
-    mix = required(engine, named(block, _MIX), weights) if pairs else 0
-    spec.blend = required(engine, named(block, _BLEND), weights) if pairs and engine.head_norms else 0
-    spec.pairs, spec.mix = small(engine, 2 * width), small(engine, weights)
-    for i in range(width >> 1):  # a copy, since the checked indices must not change under us
-        pair = np.int64(pointer(pairs, np.int32)[i]) if pairs else i
-        ensure(0 <= pair < engine.head_dim >> 1, DAMAGED)
+def _read_cache(engine: Engine, block: int, spec: Attention) -> bool:
+    """Fill in the cache's width and how queries meet it. Returns whether it is low-rank."""
+    pairs, pairs_bytes = find(engine, child(block, "cache.pairs"))
+    is_low_rank = pairs != 0
+    width = pairs_bytes >> 1 if is_low_rank else engine.head_dim
+    ensure(spec.cache_heads > 0 and engine.kv_heads % spec.cache_heads == 0, Status.DAMAGED)
+    ensure(is_low_rank or spec.cache_heads == engine.kv_heads, Status.DAMAGED)
+    widest = engine.kv_heads // spec.cache_heads * engine.head_dim
+    ensure(0 < width <= widest and width % LANES == 0, Status.DAMAGED)
+    spec.width = width
+
+    spec.pairs = allocate(engine, 2 * width)  # a copy, since the checked indices must not change under us
+    for i in range(width >> 1):
+        pair = np.int64(pointer(pairs, np.int32)[i]) if is_low_rank else i
+        ensure(0 <= pair < engine.head_dim >> 1, Status.DAMAGED)
         pointer(spec.pairs, np.int32)[i] = pair
-    for i in range(weights >> 2):
-        weight = pointer(mix, np.float32)[i] if pairs else np.float32(1 - i % 2)
+
+    mix_bytes = 4 * engine.kv_heads * width
+    mix = required(engine, child(block, "cache.mix"), mix_bytes) if is_low_rank else 0
+    spec.mix = allocate(engine, mix_bytes)
+    for i in range(engine.kv_heads * width):
+        weight = pointer(mix, np.float32)[i] if is_low_rank else np.float32(1 - i % 2)  # 1 + 0i
         pointer(spec.mix, np.float32)[i] = weight * np.float32(engine.attention_scale)
-    return pairs != 0
+    if is_low_rank and engine.head_norms:
+        spec.blend = required(engine, child(block, "cache.blend"), mix_bytes)
+    return is_low_rank
 
 
 @fallible
-def plan_attention(plan: Record, block: int, index: int, turns: int) -> None:
-    engine, spec, address = record(plan.engine, ENGINE), _spec(plan, index), plan.attention + index * ATTENTION_BYTES
-    heads, head_dim, low_rank = engine.heads, engine.head_dim, _read_cache(engine, block, index, spec)
-    spec.heads, spec.kv_heads, spec.head_dim, spec.epsilon = heads, engine.kv_heads, head_dim, engine.head_norm_epsilon
-    spec.window = integer_at(engine.windows, index) if engine.windows else 0
-    spec.turns = turns + (4 * head_dim if spec.window and engine.local_frequencies else 0)
+def _plan_qkv(plan: Plan, block: int, spec: Attention) -> None:
+    """Values come out as they are cached, and so do keys unless a norm comes between."""
+    engine = record(plan.engine, Engine)
+    queries = spec.heads * spec.head_dim
     keys = values = spec.cache_heads * spec.width
     if engine.head_norms:
-        keys = engine.kv_heads * head_dim
-        spec.query_norm = required(engine, named(named(block, LAYERS[Q]), NORM), 2 * head_dim)
-        spec.key_norm = required(engine, named(named(block, LAYERS[K]), NORM), 2 * head_dim)
-    spec.source = from_residual(plan, block, named(block, _ATTENTION), Q, (heads * head_dim, keys, values))
-    spec.stride = stride_of(heads * head_dim + keys + values)
-    spec.queries, spec.queries_stride = buffer(plan, QUERIES, heads * spec.width), stride_of(heads * spec.width)
-    attended, stride = buffer(plan, ATTENDED, heads * head_dim), stride_of(heads * head_dim)
-    spec.out_width = rounded(spec.width, STEP_COLUMNS) if low_rank else head_dim
-    spec.out = buffer(plan, MIXED, heads * spec.out_width) if low_rank else attended
-    spec.out_stride = stride_of(heads * spec.out_width)
-
-    partials = rounded(engine.context, CHUNK) // CHUNK * heads * (spec.width + LANES)
-    reserve(engine, 4 * greater(heads * CHUNK, (engine.kv_heads + 1) * spec.width), 4 * partials)
-    over_tokens(plan, _TURN, address, 1)
-    if plan.tokens == 1:
-        spec.partials = buffer(plan, PARTIALS, partials)
-        stage(plan, _CHUNKS, address, 1, engine.threads)
-        stage(plan, _MERGE, address, 1, smaller(engine.threads, heads))
-    else:
-        over_tokens(plan, _TOKENS, address, 1)
-    for head in range(heads if low_rank else 0):
-        mixed = source(plan, spec.out + 4 * head * spec.out_width, spec.out_stride, spec.out_width)
-        product = queue(plan, named(block, _EXPANSION), engine.kv_heads * head_dim, mixed, 0, stride)
-        cut(product, head * engine.kv_heads // heads * head_dim // LANES, head_dim // LANES)
-        product.out = attended + 4 * head * head_dim
-    flush(plan)
-    onto_residual(plan, block, OUT, inlet(plan, named(block, _ATTENDED), attended, stride, heads * head_dim))
+        keys = spec.kv_heads * spec.head_dim
+        spec.query_norm = required(engine, child(block, "q.norm"), 2 * spec.head_dim)
+        spec.key_norm = required(engine, child(block, "k.norm"), 2 * spec.head_dim)
+        spec.epsilon = engine.head_norm_epsilon
+    spec.qkv = buffer(plan, Purpose.PROJECTED, queries + keys + values)
+    spec.qkv_stride = stride_of(queries + keys + values)
+    normed = residual_input(plan, child(block, "attention"))
+    queue_linear(plan, child(block, "q"), queries, normed, spec.qkv, spec.qkv_stride)
+    queue_linear(plan, child(block, "k"), keys, normed, spec.qkv + 4 * queries, spec.qkv_stride)
+    queue_linear(plan, child(block, "v"), values, normed, spec.qkv + 4 * (queries + keys), spec.qkv_stride)
+    flush_matmuls(plan)
 
 
 @fallible
-def place_cache(engine: Record) -> None:
-    """Chunks of positions come first in memory, so a short chat touches only the start of the allocation. A model
-    with no quantized layer is the exact reference, and keeps float32."""
-    single, batch, item_bytes = record(engine.single, PLAN), record(engine.batch, PLAN), 2 if engine.quantized else 4
+def _plan_softmax(plan: Plan, spec: Attention) -> None:
+    """From q, k and v to each head's weighted sum of cached values."""
+    engine = record(plan.engine, Engine)
+    spec.queries = buffer(plan, Purpose.QUERIES, spec.heads * spec.width)
+    spec.queries_stride = stride_of(spec.heads * spec.width)
+    chunks = round_up(engine.context, CHUNK) // CHUNK
+    partials = chunks * spec.heads * (spec.width + LANES)
+    scores = spec.heads * CHUNK
+    rope_and_keys = (1 + spec.kv_heads) * spec.width
+    reserve_scratch(engine, 4 * greater(scores, rope_and_keys), 4 * partials)
+
+    operands = address_of(spec)
+    add_stage_over_tokens(plan, TaskKind.ROPE_AND_CACHE, operands, 1)
+    if plan.tokens == 1:
+        spec.partials = buffer(plan, Purpose.PARTIALS, partials)
+        add_stage(plan, TaskKind.ATTEND_CHUNKS, operands, 1, engine.threads)
+        add_stage(plan, TaskKind.MERGE_CHUNKS, operands, 1, smaller(engine.threads, spec.heads))
+    else:
+        add_stage_over_tokens(plan, TaskKind.ATTEND_TOKENS, operands, 1)
+
+
+@fallible
+def _plan_expansion(plan: Plan, block: int, spec: Attention, out: int, out_stride: int) -> None:
+    """Each head's low-rank values go through its KV head's rows of the expansion."""
+    tiles = spec.head_dim // TILE_ROWS
+    for head in range(spec.heads):
+        values = plain_input(plan, spec.out + 4 * head * spec.out_width, spec.out_stride, spec.out_width)
+        matmul = queue_matmul(
+            plan, child(block, "cache.expansion"), spec.kv_heads * spec.head_dim, values, 0, out_stride
+        )
+        kv_head = head * spec.kv_heads // spec.heads
+        keep_tiles(matmul, kv_head * tiles, tiles)
+        matmul.out = out + 4 * head * spec.head_dim
+    flush_matmuls(plan)
+
+
+@fallible
+def plan_attention(plan: Plan, block: int, index: int, rope: int) -> None:
+    """`block` is the name of block number `index`, and `rope` is `Embedding.rope`."""
+    engine = record(plan.engine, Engine)
+    spec = record(plan.attention, Attention, index)
+    spec.heads = engine.heads
+    spec.kv_heads = engine.kv_heads
+    spec.head_dim = engine.head_dim
+    spec.cache_heads = integer_at(engine.cache_heads, index)
+    spec.window = integer_at(engine.windows, index) if engine.windows else 0
+    spec.rope = rope + 4 * spec.head_dim if spec.window and engine.local_frequencies else rope
+    is_low_rank = _read_cache(engine, block, spec)
+
+    width = spec.heads * spec.head_dim
+    attended = buffer(plan, Purpose.ATTENDED, width)
+    spec.out_width = round_up(spec.width, STEP_COLUMNS) if is_low_rank else spec.head_dim
+    spec.out = buffer(plan, Purpose.LOW_RANK_VALUES, spec.heads * spec.out_width) if is_low_rank else attended
+    spec.out_stride = stride_of(spec.heads * spec.out_width)
+
+    _plan_qkv(plan, block, spec)
+    _plan_softmax(plan, spec)
+    if is_low_rank:
+        _plan_expansion(plan, block, spec, attended, stride_of(width))
+    heads = transformed_input(plan, child(block, "attended"), attended, stride_of(width), width)
+    plan_residual_update(plan, child(block, "o"), heads)
+
+
+@fallible
+def allocate_kv_cache(engine: Engine) -> None:
+    """The cache is [chunks, blocks, heads], so a short chat touches only the start of the allocation."""
+    item_bytes = 2 if engine.is_quantized else 4  # a model with no quantized layer is the exact reference
+    decode = record(engine.decode_plan, Plan)
+    prefill = record(engine.prefill_plan, Plan)
     for index in range(engine.blocks):
-        _spec(single, index).cache = CHUNK * engine.kv_bytes_per_token
-        engine.kv_bytes_per_token += 2 * _spec(single, index).cache_heads * _spec(single, index).width * item_bytes
-    cache = pages(engine, rounded(engine.context, CHUNK) * engine.kv_bytes_per_token)
-    for index in range(engine.blocks):
-        one, many = _spec(single, index), _spec(batch, index)
-        one.cache = many.cache = cache + one.cache
-        one.chunk_stride = many.chunk_stride = CHUNK * engine.kv_bytes_per_token
-        one.item_bytes = many.item_bytes = item_bytes
+        spec = record(decode.attention, Attention, index)
+        engine.kv_bytes_per_token += 2 * spec.cache_heads * spec.width * item_bytes
+    cache = allocate_pages(engine, round_up(engine.context, CHUNK) * engine.kv_bytes_per_token)
+    for specs in (decode.attention, prefill.attention):
+        address = cache
+        for index in range(engine.blocks):
+            spec = record(specs, Attention, index)
+            spec.cache = address
+            spec.chunk_stride = CHUNK * engine.kv_bytes_per_token
+            spec.item_bytes = item_bytes
+            address += CHUNK * 2 * spec.cache_heads * spec.width * item_bytes

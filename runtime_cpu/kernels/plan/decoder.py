@@ -1,101 +1,109 @@
-"""Plan the decoder's forward pass."""
+"""Plan the decoder's forward pass: the embedding, each block's mixer and feed-forward part, and the head."""
 
+from quant.formats import TILE_ROWS
 from runtime_cpu.ir.validation import MAX_BANDS, MAX_SEGMENTS
 from runtime_cpu.kernels.dsl.compiler import ensure, fallible
-from runtime_cpu.kernels.dsl.memory import Record, record
-from runtime_cpu.kernels.ops.floats import LANES
-from runtime_cpu.kernels.ops.prepare import RELU
-from runtime_cpu.kernels.plan.arena import BUFFERS, HIDDEN, LOGITS, buffer, pages, rounded, small, stride_of
-from runtime_cpu.kernels.plan.attention import ATTENTION_BYTES, plan_attention
-from runtime_cpu.kernels.plan.directory import DAMAGED, named, numbered, optional, part, read_matrix, rows_of
-from runtime_cpu.kernels.plan.layers import (
-    BIAS,
-    DOWN,
-    GATE,
-    UP,
-    from_residual,
-    inlet,
-    normed_residual,
-    onto_residual,
-    read_gain,
+from runtime_cpu.kernels.dsl.memory import address_of, record, size_of
+from runtime_cpu.kernels.plan.attention import plan_attention
+from runtime_cpu.kernels.plan.directory import optional, read_matrix, rows_of
+from runtime_cpu.kernels.plan.feed_forward import plan_feed_forward
+from runtime_cpu.kernels.plan.inputs import read_transform, residual_input
+from runtime_cpu.kernels.plan.matmuls import MAX_TASKS_PER_THREAD, flush_matmuls, queue_matmul
+from runtime_cpu.kernels.plan.memory import (
+    BUFFER_TABLE_BYTES,
+    Purpose,
+    allocate,
+    allocate_pages,
+    buffer,
+    round_up,
+    stride_of,
 )
-from runtime_cpu.kernels.plan.stages import PRODUCT_BYTES, ROUNDS, TASK_BYTES, flush, note_upcoming, over_tokens, queue
-from runtime_cpu.kernels.records import EMBEDDING, ENGINE, INPUT, PLAN, Kind, key_of
+from runtime_cpu.kernels.plan.names import named, numbered
+from runtime_cpu.kernels.plan.stages import add_stage_over_tokens, mark_upcoming_weights
+from runtime_cpu.kernels.records import Attention, Embedding, Engine, Matmul, Plan, Status, Task, TaskKind
 
-_BLOCK, _EMBEDDING, _HEAD, _OUTLET, _FINAL, _POSITIONS = map(
-    key_of, b"blk embedding head outlet final positions".split()
-)
-_MLP, _GATED = part(".mlp"), part(".gated")
-_PLAN_BYTES, _EMBEDDING_BYTES, _EMBED = PLAN.itemsize, EMBEDDING.itemsize, int(Kind.EMBED)
-_STAGES = 4 * (MAX_SEGMENTS + 1) + 4  # the most in a block, each with a round for preparing
-_QUEUED = MAX_BANDS + 6 * MAX_SEGMENTS  # and one for each head
+# Bounds for sizing a plan. A block has four groups of up to three layers, and a segment has up to two matrices.
+_MAX_BLOCK_STAGES = 4 * (MAX_SEGMENTS + 1) + 4
+_MAX_STAGE_TASKS = MAX_TASKS_PER_THREAD + 1  # for each thread, with the one that prepares
+_MAX_QUEUED = MAX_BANDS + 3 * 2 * MAX_SEGMENTS  # and an expansion for each head
 
 
 @fallible
-def _embed(plan: Record) -> int:
-    """Returns where each token's RoPE factors will be."""
-    engine = record(plan.engine, ENGINE)
-    address, rows = small(engine, _EMBEDDING_BYTES), 0
-    spec = record(address, EMBEDDING)
-    spec.ids, spec.engine, spec.width = plan.ids, plan.engine, engine.hidden
-    spec.out, spec.stride = plan.hidden, stride_of(engine.hidden)
-    spec.gain, spec.hartley = read_gain(engine, _OUTLET, engine.hidden)
-    spec.bands, spec.turns = small(engine, MAX_BANDS * PRODUCT_BYTES), small(engine, 8 * plan.tokens * engine.head_dim)
+def _plan_embedding(plan: Plan) -> Embedding:
+    """It needs no more scratch than the products that read the residual."""
+    engine = record(plan.engine, Engine)
+    spec = record(allocate(engine, size_of(Embedding)), Embedding)
+    spec.engine = plan.engine
+    spec.ids = plan.ids
+    spec.out = plan.hidden
+    spec.out_stride = stride_of(engine.hidden)
+    spec.gain, spec.rotation = read_transform(engine, named("outlet"), engine.hidden)
+    spec.rope = allocate(engine, 8 * plan.tokens * engine.head_dim)
+    spec.bands = allocate(engine, MAX_BANDS * size_of(Matmul))
+    rows = 0
     for index in range(MAX_BANDS):
-        if rows < engine.vocab:
-            name = numbered(_EMBEDDING, index)
-            read_matrix(engine, name, rows_of(engine, name), engine.hidden, spec.bands + index * PRODUCT_BYTES)
-            rows += rows_of(engine, name)
-    ensure(rows == rounded(engine.vocab, LANES), DAMAGED)
+        if rows >= engine.vocab:
+            break
+        band = numbered(named("embedding"), index)
+        read_matrix(engine, band, rows_of(engine, band), engine.hidden, record(spec.bands, Matmul, index))
+        rows += rows_of(engine, band)
+    ensure(rows == round_up(engine.vocab, TILE_ROWS), Status.DAMAGED)
     if engine.learned_positions:
-        spec.positions = small(engine, PRODUCT_BYTES)
-        read_matrix(engine, _POSITIONS, rounded(engine.max_positions, LANES), engine.hidden, spec.positions)
-    over_tokens(plan, _EMBED, address, 1)
-    return spec.turns
+        spec.positions = allocate(engine, size_of(Matmul))
+        position_rows = round_up(engine.max_positions, TILE_ROWS)
+        read_matrix(engine, named("positions"), position_rows, engine.hidden, record(spec.positions, Matmul))
+    add_stage_over_tokens(plan, TaskKind.EMBED, address_of(spec), 1)
+    return spec
 
 
 @fallible
-def _mlp(plan: Record, block: int) -> None:
-    engine = record(plan.engine, ENGINE)
-    width, gated = engine.intermediate, engine.activation != RELU
-    values = from_residual(plan, block, named(block, _MLP), GATE if gated else UP, (width, width * gated, 0))
-    spec = inlet(plan, named(block, _GATED), values, stride_of(width + width * gated), width)
-    record(spec, INPUT).activation = engine.activation
-    onto_residual(plan, block, DOWN, spec)
-
-
-@fallible
-def _head(plan: Record) -> None:
-    engine = record(plan.engine, ENGINE)
-    table, total, rows = _HEAD if rows_of(engine, numbered(_HEAD, 0)) else _EMBEDDING, rounded(engine.vocab, LANES), 0
-    spec, bias = normed_residual(plan, _FINAL), optional(engine, named(_HEAD, BIAS), 2 * total)
-    plan.logits, plan.logits_stride = buffer(plan, LOGITS, total), stride_of(total)
+def _plan_head(plan: Plan) -> None:
+    engine = record(plan.engine, Engine)
+    is_tied = not rows_of(engine, named("head.0"))
+    name = named("embedding") if is_tied else named("head")
+    all_rows = round_up(engine.vocab, TILE_ROWS)
+    bias = optional(engine, named("head.bias"), 2 * all_rows)
+    plan.logits = buffer(plan, Purpose.LOGITS, all_rows)
+    plan.logits_stride = stride_of(all_rows)
+    normed = residual_input(plan, named("final"))
+    rows = 0
     for index in range(MAX_BANDS):
-        if rows < total:
-            name = numbered(table, index)
-            product = queue(plan, name, rows_of(engine, name), spec, plan.logits + 4 * rows, plan.logits_stride)
-            product.bias = bias + 2 * rows if bias else 0
-            rows += rows_of(engine, name)
-    ensure(rows == total, DAMAGED)
-    flush(plan)
+        if rows >= all_rows:
+            break
+        band = numbered(name, index)
+        matmul = queue_matmul(plan, band, rows_of(engine, band), normed, plan.logits + 4 * rows, plan.logits_stride)
+        if bias:
+            matmul.bias = bias + 2 * rows
+        rows += rows_of(engine, band)
+    ensure(rows == all_rows, Status.DAMAGED)
+    flush_matmuls(plan)
 
 
 @fallible
-def plan_decoder(engine_address: int, tokens: int) -> int:
-    engine = record(engine_address, ENGINE)
-    address = small(engine, _PLAN_BYTES)
-    plan = record(address, PLAN)
-    plan.engine, plan.tokens = engine_address, tokens
-    plan.capacity = (engine.blocks + 1) * _STAGES * engine.threads * (ROUNDS + 1)
-    plan.tasks, plan.buffers = pages(engine, plan.capacity * TASK_BYTES), small(engine, 16 * BUFFERS)
-    plan.products = small(engine, (_QUEUED + engine.heads) * PRODUCT_BYTES)
-    plan.attention, plan.ids = small(engine, engine.blocks * ATTENTION_BYTES), small(engine, 8 * tokens)
-    plan.hidden = buffer(plan, HIDDEN, engine.hidden)
-    turns = _embed(plan)
+def _empty_plan(engine: Engine, tokens: int) -> Plan:
+    plan = record(allocate(engine, size_of(Plan)), Plan)
+    plan.engine = address_of(engine)
+    plan.tokens = tokens
+    plan.capacity = (engine.blocks + 1) * _MAX_BLOCK_STAGES * _MAX_STAGE_TASKS * engine.threads
+    plan.tasks = allocate_pages(engine, plan.capacity * size_of(Task))
+    plan.buffers = allocate(engine, BUFFER_TABLE_BYTES)
+    plan.queue = allocate(engine, (_MAX_QUEUED + engine.heads) * size_of(Matmul))
+    plan.attention = allocate(engine, engine.blocks * size_of(Attention))
+    plan.ids = allocate(engine, 8 * tokens)
+    plan.hidden = buffer(plan, Purpose.HIDDEN, engine.hidden)
+    return plan
+
+
+@fallible
+def plan_decoder(engine: Engine, tokens: int) -> int:
+    """The address of a `Plan` for steps of up to so many tokens."""
+    plan = _empty_plan(engine, tokens)
+    rope = _plan_embedding(plan).rope
     for index in range(engine.blocks):
-        plan_attention(plan, numbered(_BLOCK, index), index, turns)
-        _mlp(plan, numbered(_BLOCK, index))
-    plan.body = plan.count
-    _head(plan)
-    note_upcoming(plan)
-    return address
+        block = numbered(named("blk"), index)
+        plan_attention(plan, block, index, rope)
+        plan_feed_forward(plan, block)
+    plan.head_start = plan.count
+    _plan_head(plan)
+    mark_upcoming_weights(plan)
+    return address_of(plan)

@@ -1,109 +1,99 @@
-"""Find a file's tensors and metadata by name. Kernels have no strings, so a name is its key, built part by part."""
+"""Find a file's tensors and metadata by name, and check their sizes."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
-from quant.formats import FLOAT16, FORMATS, STEP_COLUMNS, TILE_ROWS
+from quant.formats import FORMATS, STEP_COLUMNS, TILE_ROWS
 from runtime_cpu.ir.validation import MAX_WIDTH
 from runtime_cpu.kernels.dsl.compiler import ensure, fallible, kernel, routine
-from runtime_cpu.kernels.dsl.memory import Record, pointer, record
-from runtime_cpu.kernels.dsl.vector import primitive
-from runtime_cpu.kernels.records import ENTRY, KEY_BASE, PRODUCT, Status, key_of
-
-Part = tuple[int, int]
-DAMAGED = int(Status.DAMAGED)
-FLOAT_FORMAT = list(FORMATS.values()).index(FLOAT16)
-_ENTRY_BYTES, _DOT, _DIGIT = ENTRY.itemsize, ord("."), ord("0")
+from runtime_cpu.kernels.dsl.memory import pointer, record
+from runtime_cpu.kernels.plan.names import child, extend, suffix
+from runtime_cpu.kernels.records import Engine, Entry, Matmul, Status
 
 
-def part(text: str) -> Part:
-    """What `named` needs to append this text."""
-    return key_of(b"\1" + bytes(len(text))), key_of(text.encode())
+class _StoredFormat(NamedTuple):
+    suffix_multiplier: int
+    suffix_addend: int
+    step_bytes: int
+    is_float: int
 
 
-SCALE = part(".scale")
-_FORMATS = tuple((*part(f".{entry.name}"), entry.bits, int(2 * entry.zero)) for entry in FORMATS.values())
-
-
-@primitive()
-def extend(builder: ir.IRBuilder, key: ir.Value, multiplier: ir.Value, addend: ir.Value) -> ir.Value:
-    """Wraps, which Numba's own arithmetic need not."""
-    return builder.add(builder.mul(key, multiplier), addend)
-
-
-@kernel
-def named(key: int, text: Any) -> int:
-    return extend(key, text[0], text[1])
+_FORMATS = tuple(
+    _StoredFormat(
+        *suffix(number_format.name),
+        step_bytes=number_format.step_bytes,
+        is_float=int(number_format.is_float),
+    )
+    for number_format in FORMATS.values()
+)
 
 
 @routine
-def numbered(key: int, number: int) -> int:
-    """Append a dot and the number."""
-    key, place = extend(key, KEY_BASE, _DOT), 1
-    while place * 10 <= number:
-        place *= 10
-    while place:
-        key, place = extend(key, KEY_BASE, _DIGIT + number // place % 10), place // 10
-    return key
-
-
-@routine
-def find(engine: Record, key: int) -> tuple[int, int]:
+def find(engine: Engine, name: int) -> tuple[int, int]:
     """An entry's address and size, or zeros."""
-    low, high = 0, engine.entries
+    low = 0
+    high = engine.entries
     while low < high:
         middle = (low + high) >> 1
-        entry = record(engine.directory + middle * _ENTRY_BYTES, ENTRY)
-        if entry.key == key:
-            entry.unread = 0
+        entry = record(engine.directory, Entry, middle)
+        if entry.key == name:
+            entry.unread = False
             return entry.address, entry.size
-        low, high = (middle + 1, high) if entry.key < key else (low, middle)
+        if entry.key < name:
+            low = middle + 1
+        else:
+            high = middle
     return 0, 0
 
 
 @fallible
-def optional(engine: Record, key: int, size: int) -> int:
-    address, found = find(engine, key)
-    ensure(address == 0 or found == size, DAMAGED)
+def optional(engine: Engine, name: int, size: int) -> int:
+    address, stored_size = find(engine, name)
+    ensure(address == 0 or stored_size == size, Status.DAMAGED)
     return address
 
 
 @fallible
-def required(engine: Record, key: int, size: int) -> int:
-    address = optional(engine, key, size)
-    ensure(address, DAMAGED)
+def required(engine: Engine, name: int, size: int) -> int:
+    address = optional(engine, name, size)
+    ensure(address, Status.DAMAGED)
     return address
 
 
 @fallible
-def ensure_all_read(engine: Record) -> None:
+def ensure_all_read(engine: Engine) -> None:
     for index in range(engine.entries):
-        ensure(record(engine.directory + index * _ENTRY_BYTES, ENTRY).unread == 0, DAMAGED)
-
-
-@kernel
-def rows_of(engine: Record, name: int) -> int:
-    """Of a matrix, or 0 if there is none."""
-    return find(engine, named(name, SCALE))[1] >> 1
-
-
-@fallible
-def read_matrix(engine: Record, name: int, rows: int, columns: int, address: int) -> None:
-    """Fill in the part of a PRODUCT that describes its matrix."""
-    ensure(rows > 0 and rows % TILE_ROWS == 0 and 0 < columns <= MAX_WIDTH and columns % STEP_COLUMNS == 0, DAMAGED)
-    product = record(address, PRODUCT)
-    product.scales, product.codes = required(engine, named(name, SCALE), 2 * rows), 0
-    product.tiles, product.steps = rows // TILE_ROWS, columns // STEP_COLUMNS
-    for number in range(len(_FORMATS)):
-        entry = _FORMATS[number]
-        if not product.codes:
-            product.format, product.tile_bytes, product.twice_zero = number, 2 * columns * entry[2], entry[3]
-            product.codes = optional(engine, named(name, entry), product.tiles * product.tile_bytes)
-    ensure(product.codes, DAMAGED)
+        ensure(not record(engine.directory, Entry, index).unread, Status.DAMAGED)
 
 
 @kernel
 def integer_at(address: int, index: int) -> int:
     return pointer(address, np.int64)[index]
+
+
+@kernel
+def rows_of(engine: Engine, name: int) -> int:
+    """Of a matrix, or 0 if there is none."""
+    _, scale_bytes = find(engine, child(name, "scale"))
+    return scale_bytes >> 1
+
+
+@fallible
+def read_matrix(engine: Engine, name: int, rows: int, columns: int, matrix: Matmul) -> None:
+    """Fill in the fields that describe the matrix. The name of its codes tells its format."""
+    ensure(rows > 0 and rows % TILE_ROWS == 0, Status.DAMAGED)
+    ensure(0 < columns <= MAX_WIDTH and columns % STEP_COLUMNS == 0, Status.DAMAGED)
+    matrix.tiles = rows // TILE_ROWS
+    matrix.steps = columns // STEP_COLUMNS
+    matrix.scales = required(engine, child(name, "scale"), 2 * rows)
+    for index in range(len(_FORMATS)):
+        stored = _FORMATS[index]
+        matrix.format = index
+        matrix.is_float = stored.is_float
+        matrix.tile_bytes = matrix.steps * stored.step_bytes
+        codes_name = extend(name, stored.suffix_multiplier, stored.suffix_addend)
+        matrix.codes = optional(engine, codes_name, matrix.tiles * matrix.tile_bytes)
+        if matrix.codes:
+            break
+    ensure(matrix.codes, Status.DAMAGED)

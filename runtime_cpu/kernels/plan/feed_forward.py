@@ -1,0 +1,29 @@
+"""Plan a block's feed-forward part: down(activation(gate) × up), or without a gate down(ReLU(up))."""
+
+from runtime_cpu.kernels.dsl.compiler import fallible
+from runtime_cpu.kernels.dsl.memory import record
+from runtime_cpu.kernels.plan.inputs import residual_input, transformed_input
+from runtime_cpu.kernels.plan.linear import plan_residual_update, queue_linear
+from runtime_cpu.kernels.plan.matmuls import flush_matmuls
+from runtime_cpu.kernels.plan.memory import Purpose, buffer, stride_of
+from runtime_cpu.kernels.plan.names import child
+from runtime_cpu.kernels.records import Activation, Engine, Plan
+
+
+@fallible
+def plan_feed_forward(plan: Plan, block: int) -> None:
+    engine = record(plan.engine, Engine)
+    width = engine.intermediate
+    gate_width = 0 if engine.activation == Activation.RELU else width
+    gate_up = buffer(plan, Purpose.PROJECTED, gate_width + width)
+    stride = stride_of(gate_width + width)
+
+    normed = residual_input(plan, child(block, "mlp"))
+    if gate_width:
+        queue_linear(plan, child(block, "gate"), width, normed, gate_up, stride)
+    queue_linear(plan, child(block, "up"), width, normed, gate_up + 4 * gate_width, stride)
+    flush_matmuls(plan)
+
+    activated = transformed_input(plan, child(block, "gated"), gate_up, stride, width)
+    activated.activation = engine.activation
+    plan_residual_update(plan, child(block, "down"), activated)
