@@ -1,6 +1,6 @@
 """svdllm bench"""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -75,7 +75,7 @@ def command(
     from targets.bench.workload import Workload
 
     workloads = [Workload(prompt, generate, tokens, repeats) for tokens in depth or [0]]
-    thread_counts = threads or [None]
+    thread_counts: Sequence[int | None] = threads or [None]
     if shape:
         subject = Subject.of_bundle(random_bundle(user_path(shape), options))
     else:

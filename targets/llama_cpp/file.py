@@ -27,7 +27,7 @@ _VALUE_TYPES = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUF
 
 def _manifest(bundle: Bundle) -> Manifest:
     description = describe(bundle)
-    description["max_context"] = describe_for_llama_cpp(bundle).metadata["context_length"]
+    description["max_context"] = int(describe_for_llama_cpp(bundle).metadata["context_length"])
     return Manifest(
         format_version=FORMAT_VERSION,
         stop_ids=list(bundle.vocabulary.stop_ids),
