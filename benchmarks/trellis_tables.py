@@ -89,11 +89,13 @@ class Trainer:
 
     def snap(self, tables: NDArray, step: float) -> NDArray:
         """Fix entries at multiples of the step a few at a time, nearest first, while the others adapt."""
-        zero, top = self.format.zero, 2**self.format.level_bits - 1
-        low, high = (0.5 if self.format.signed else -zero), top - zero
+        zero = self.format.zero
+        low = 0.5 if self.format.signed else -zero
+        high = 2**self.format.level_bits - 1 - zero
         if self.added:  # the tables share the range
             first_low, first_high = np.round(np.array([tables[0].min(), tables[0].max()]) / step)
-            low, high = np.array([[first_low], [low - first_low]]), np.array([[first_high], [high - first_high]])
+            low = np.array([[first_low], [low - first_low]])
+            high = np.array([[first_high], [high - first_high]])
         free = np.ones(tables.shape, bool)
         for remaining in range(8, 0, -1):
             nearest = (np.round(tables / step + zero) - zero).clip(low, high) * step

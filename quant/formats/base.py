@@ -111,7 +111,7 @@ class GroupFormat(PackableFormat):
 
 def lines_to_groups(lines: NDArray) -> NDArray:
     """[tiles, steps, count, 64 lanes] to [rows, columns / 8, count]."""
-    tiles, steps, count = lines.shape[:3]
+    tiles, steps, count, _ = lines.shape
     lanes = lines.reshape(tiles, steps, count, TILE_ROWS, -1)
     return np.ascontiguousarray(lanes.transpose(0, 3, 1, 4, 2)).reshape(tiles * TILE_ROWS, -1, count)
 

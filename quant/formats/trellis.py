@@ -62,7 +62,7 @@ class Trellis(Format):
     def pack_streams(self, nibbles: Bytes, signs: Bytes) -> Bytes:
         """The codes for nibbles [tiles, steps, streams, 64] and, if the format has them, signs [tiles, steps, 64]."""
         tiles, steps, streams, _ = nibbles.shape
-        parts = [nibbles[:, :, low] | nibbles[:, :, low + 1] << 4 for low in range(0, streams - 1, 2)]
+        parts: list[NDArray] = [nibbles[:, :, low] | nibbles[:, :, low + 1] << 4 for low in range(0, streams - 1, 2)]
         if streams % 2:
             first, second = np.split(nibbles[:, :, -1], 2, -1)
             parts.append(first | second << 4)

@@ -21,7 +21,6 @@ TYPICAL_COST = 256
 
 _LEAST_IMPORTANCE = 1 / 16  # relative to the most in a stream, below which costs would round to nothing
 _STREAMS_PER_THREAD = 16  # fewer take less time than waking a thread
-_WIDENING = 1.0
 
 
 def search_codebooks(tables: NDArray, stream_planes: tuple[int, ...], zero: float) -> NDArray[np.float32]:
@@ -71,7 +70,9 @@ class TrellisRounder(Rounder[Trellis]):
         return Blocking(width, tuple(step))
 
     def choose_scales(self) -> Tensor:
-        return widened_scales(self.problem.spread, self.format.step, _WIDENING * self.problem.gain * self.format.error)
+        # Covering all the variance that feedback adds would coarsen the code by more than it saves in overload.
+        added_variance = min(self.problem.gain * self.format.error / 2, 0.25)
+        return widened_scales(self.problem.spread, self.format.step, added_variance)
 
     def round(self, values: Tensor, rows: Tensor, blocks: Tensor) -> Tensor:
         targets = np.ascontiguousarray(values.cpu().numpy())

@@ -138,7 +138,7 @@ def _earlier_state(totals: NDArray, time: int, costs: NDArray, lane: int, state:
     best = 1 << 30
     for older in range(16):
         total = totals[time, older << 4 | last] + costs[lane, ((new ^ older) & 15) << 4 | last & 15]
-        best = min(best, np.int64(total) << 4 | older)
+        best = min(best, int(total) << 4 | older)
     return (best & 15) << 4 | last
 
 

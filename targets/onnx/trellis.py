@@ -16,6 +16,7 @@ from quant.formats.matrix import Matrix
 from quant.formats.trellis import Trellis
 from targets.onnx.container import Container
 from targets.onnx.graph import Graph, Value
+from targets.onnx.stages import staged
 
 _WORD_STREAMS = 4
 
@@ -38,8 +39,9 @@ class TrellisCodes:
                 graph.weight((tiles, length), np.uint8, lambda: self._disk_words() & 255),
                 graph.weight((tiles, length // 2), np.uint8, self._disk_third_stream),
             ]
+        self._signs = []
         if number_format.signed:
-            self._signs = graph.weight((matrix.rows, self._groups), np.uint8, self._disk_signs)
+            self._signs.append(graph.weight((matrix.rows, self._groups), np.uint8, self._disk_signs))
 
     def _disk_words(self) -> NDArray[np.uint16]:
         nibbles = lines_to_groups(self._format.streams(self._matrix.codes)).reshape(-1, len(self._word_planes))
@@ -59,10 +61,13 @@ class TrellisCodes:
         graph = self._graph
         group_shape = [self._groups, self._container.bits]
         if rows is None:
-            new = self._words(self._stored, [0, -1])
+            parts = staged(graph, self._stored + self._signs)
+            signs = parts[len(self._stored) :]
+            new = self._words(parts[: len(self._stored)], [0, -1])
             last, older = (graph("Gather", new, self._flat_places(lag), axis=1) for lag in (1, 2))
             shape = [-1, *group_shape]
         else:
+            signs = [graph("Gather", part, rows) for part in self._signs]
             tiles = graph("Div", rows, TILE_ROWS)
             words = self._words([graph("Gather", part, tiles) for part in self._stored], [0, 0, -1])
             within = graph("Mod", rows, TILE_ROWS)
@@ -74,10 +79,7 @@ class TrellisCodes:
         indices = (a, b, last)[: len(self._format.tables)]  # a ^ b is the last nibble
         parts = [self._look_up(self._table(number), index) for number, index in enumerate(indices)]
         result = graph("Reshape", reduce(partial(graph, "Add"), parts), shape)
-        if not self._format.signed:
-            return result
-        signs = self._signs if rows is None else graph("Gather", self._signs, rows)
-        return graph("BitwiseXor", result, self._look_up(self._sign_table(), signs))
+        return graph("BitwiseXor", result, self._look_up(self._sign_table(), *signs)) if signs else result
 
     def _look_up(self, table: Value, index: Value) -> Value:
         return self._graph("Gather", table, self._graph.cast(index, DataType.INT32))

@@ -6,13 +6,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quant.formats import E8P, FLOAT16, FORMATS, bfloat16, e8p
+from quant.formats import E8P, FORMATS, bfloat16, e8p
+from quant.formats.base import GroupFormat
+from quant.formats.grid import Grid
 from quant.formats.matrix import Matrix
 from quant.formats.rotation import rotate
 from quant.solvers.e8p import nearest_codeword
 from quant.solvers.ldlq import Hessian, damp, quantize
 
-QUANTIZED = [entry for entry in FORMATS.values() if entry is not FLOAT16]
+QUANTIZED = [entry for entry in FORMATS.values() if isinstance(entry, GroupFormat)]
 CODEWORDS = (e8p.LEVELS - e8p.ZERO) / 2
 seeds = st.integers(0, 2**32 - 1)
 
@@ -112,3 +114,12 @@ def test_a_shared_hessian_is_factored_once_and_changes_no_code(monkeypatch):
     for name, codes in wanted.items():
         assert np.array_equal(quantize(weights, FORMATS[name], shared).codes, codes)
     assert len(factored) == 1
+
+
+def test_a_new_grid_is_one_line():
+    """The example of docs/number-formats.md."""
+    entry = Grid(name="int7", bits=7, level_bits=7, zero=64, step=0.057, error=0.0003)
+    x = torch.randn(64, 1024, generator=torch.Generator().manual_seed(0))
+    matrix = quantize(x, entry, torch.eye(1024))
+    assert matrix.codes.size == x.numel() * 7 / 8
+    assert np.square(matrix.dense() - x.numpy()).mean() == pytest.approx(entry.error, rel=0.12)

@@ -10,6 +10,7 @@ from quant.formats.trellis import TRELLIS_FORMATS
 from runtime_cpu.io.onnx_folder import DATA_FILE
 from targets.onnx.codes import stored_codes
 from targets.onnx.graph import Graph
+from targets.onnx.stages import STAGES
 
 QUANTIZED = {entry.name: entry for entry in (*FORMATS.values(), *TRELLIS_FORMATS) if not entry.is_float}
 ROWS, COLUMNS = 48, 192
@@ -68,3 +69,17 @@ def test_codes_take_their_own_width_on_disk(entry):
     with_tables = graph.data_bytes
     stored_codes(graph, matrices[1]).expanded()
     assert graph.data_bytes - with_tables == matrices[1].codes.size
+
+
+def test_every_stage_is_folded_at_load(tmp_path):
+    graph = Graph()
+    matrices = [random_matrix(QUANTIZED["trellis2.5"], seed) for seed in range(STAGES + 1)]
+    expanded = graph.concat([stored_codes(graph, matrix).expanded() for matrix in matrices], 0)
+    rows = graph("Gather", expanded, graph.input("ids", DataType.INT64, ["count"]))
+    graph.output(graph.cast(rows, DataType.FLOAT), "bytes", ["count", COLUMNS // 8, 8])
+    session, operators = load(graph, tmp_path)
+    assert operators == ["Gather", "Cast"]
+    wanted = Matrix.stack(matrices).levels()
+    found = session.run(None, {"ids": np.arange(len(wanted))})[0]
+    assert np.array_equal(found.reshape(wanted.shape) // 8, wanted)
+    onnx.checker.check_model(tmp_path / "model.onnx")
