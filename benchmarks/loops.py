@@ -8,6 +8,7 @@ file in the same way, and prints that beside a measurement.
 
 import argparse
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -18,7 +19,7 @@ import psutil
 from alternate import output_of
 
 import runtime_cpu
-from quant.formats import FLOAT16, FORMATS, STEP_COLUMNS, TILE_ROWS
+from quant.formats import FORMATS, STEP_COLUMNS, TILE_ROWS
 from runtime_cpu.io.gguf_file import read_gguf
 from runtime_cpu.native.instruction_sets import INSTRUCTION_SETS, instruction_sets
 from runtime_cpu.native.library import linux_triple, object_code
@@ -26,7 +27,9 @@ from targets.bench.estimate import CYCLES_FILE, Board, decode_seconds
 from targets.bench.latency import Workload, measure_latency, memory_bandwidth
 
 CORES = {"cortex-a53": "neon", "cortex-a72": "neon", "cortex-a76": "dotprod"}
-MULTIPLY = re.compile(r"sdot|smlal|smull|vpdpbusd|vpmaddubsw")
+MULTIPLIES = {"sdot": 16, "smlal": 8, "smull": 8, "vpdpbusd": 64, "vpmaddubsw": 32}
+"""How many weights each instruction multiplies."""
+STEP_WEIGHTS = TILE_ROWS * STEP_COLUMNS
 FEATURES = {"aarch64": ["--mattr=+dotprod,+i8mm,+lse"], "x86_64": []}
 
 
@@ -34,21 +37,40 @@ def tool(name: str) -> str:
     return next(filter(shutil.which, (f"{name}-{version}" for version in range(30, 18, -1))), name)
 
 
-def decode_loops(isa: str) -> dict[str, list[str]]:
-    """By format, the shortest loop that multiplies, as many times as make a step: 16 rows × 32 columns."""
-    architecture, loops = INSTRUCTION_SETS[isa].architecture, {}
+def disassembly(isa: str) -> str:
+    architecture = INSTRUCTION_SETS[isa].architecture
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(object_code(isa, linux_triple(architecture)))
-        listing = output_of(tool("llvm-objdump"), "-d", "--no-show-raw-insn", *FEATURES[architecture], file.name)
-    for name in (name for name, entry in FORMATS.items() if entry is not FLOAT16):
-        body = re.search(rf"^\w+ <\S*decode_{name}\S*>:\n(.*?)(\n\n|\Z)", listing, re.MULTILINE | re.DOTALL)[1]
-        code = [(int(at, 16), text) for at, text in re.findall(r"^ *(\w+):\s+(.*)$", body, re.MULTILINE)]
-        jumps = [(int(found[1], 16), at) for at, text in code if (found := re.search(r"0x(\w+) <", text))]
-        spans = [[text for at, text in code if start <= at <= stop] for start, stop in jumps if start < stop]
-        loop = min((span for span in spans if any(map(MULTIPLY.search, span))), key=len)
-        loops[name] = [re.sub(r"\s+(//|# ).*", "", re.sub(r"0x\w+ <.*>", ".", text)) for text in loop]
-        if name == "e8p" and architecture == "aarch64":  # which takes a quarter of the rows at a time
-            loops[name] *= 4
+        return output_of(tool("llvm-objdump"), "-d", "--no-show-raw-insn", *FEATURES[architecture], file.name)
+
+
+def weights_multiplied(loop: list[str]) -> int:
+    return sum(weights for text in loop for name, weights in MULTIPLIES.items() if text.startswith(name))
+
+
+def inner_loop(function: str) -> list[str]:
+    """The shortest loop that multiplies, as llvm-mca reads it."""
+    code = {int(address, 16): text for address, text in re.findall(r"^ *(\w+):\s+(.*)$", function, re.MULTILINE)}
+    loops = []
+    for stop, instruction in code.items():
+        for target in re.findall(r"0x(\w+) <", instruction):
+            loops.append([text for address, text in code.items() if int(target, 16) <= address <= stop])
+    loop = min(filter(weights_multiplied, loops), key=len)
+    without_labels = (re.sub(r"0x\w+ <.*>", ".", text) for text in loop)
+    return [re.sub(r"\s+(//|# ).*", "", text) for text in without_labels]
+
+
+def decode_loops(isa: str) -> dict[str, list[str]]:
+    """By format, the inner loop, as many times as make a step: 16 rows × 32 columns."""
+    listing = disassembly(isa)
+    loops = {}
+    for name, number_format in FORMATS.items():
+        if number_format.is_float:
+            continue
+        symbol = f"matvec_{name.replace('.', '_')}_loop"
+        function = re.search(rf"^\w+ <\S*{symbol}\S*>:\n(.*?)(\n\n|\Z)", listing, re.MULTILINE | re.DOTALL)[1]
+        loop = inner_loop(function)
+        loops[name] = loop * math.ceil(STEP_WEIGHTS / weights_multiplied(loop))
     return loops
 
 
@@ -59,8 +81,10 @@ def cycles(loop: list[str], isa: str, core: str) -> float:
 
 
 def check(path: Path, core: str) -> None:
-    isa, model = instruction_sets()[0], runtime_cpu.load(path)
-    threads, table = model.engine.threads, {name: cycles(loop, isa, core) for name, loop in decode_loops(isa).items()}
+    isa = instruction_sets()[0]
+    model = runtime_cpu.load(path)
+    threads = model.engine.threads
+    table = {name: cycles(loop, isa, core) for name, loop in decode_loops(isa).items()}
     board = Board(core, threads, 1e6 * psutil.cpu_freq().current, memory_bandwidth(threads))
     estimate = 1 / decode_seconds(read_gguf(path).decoder, board, table)
     measured = measure_latency(model, Workload())["decode_tokens_per_second"]
@@ -75,7 +99,7 @@ def main() -> None:
     args = parser.parse_args()
     loops = {isa: decode_loops(isa) for isa in dict.fromkeys(CORES.values())}
     for isa, own in loops.items():
-        counts = (f"{name} {len(loop) / TILE_ROWS / STEP_COLUMNS:.3f}" for name, loop in own.items())
+        counts = (f"{name} {len(loop) / STEP_WEIGHTS:.3f}" for name, loop in own.items())
         print(f"{isa}, instructions per weight: {', '.join(counts)}")
     if args.write:
         table = {

@@ -96,8 +96,19 @@ def test_every_e8p_code_decodes_exactly(isa):
 
 
 @every_isa
+@pytest.mark.parametrize("name", [name for name, entry in FORMATS.items() if not entry.is_float])
+def test_random_codes_unpack_to_the_exact_levels(isa, name):
+    codes = np.random.default_rng(0).integers(256, size=FORMATS[name].codes_shape(1024, 64), dtype=np.uint8)
+    matrix = Matrix(FORMATS[name], codes, bfloat16.encode(np.ones(1024)))
+    x = 127 * np.eye(64, dtype=np.float32)
+    wanted = 127 * matrix.dense().T
+    assert np.array_equal(multiply(isa, matrix, x), wanted)
+    assert np.array_equal(np.concatenate([multiply(isa, matrix, token[None]) for token in x]), wanted)
+
+
+@every_isa
 @pytest.mark.parametrize("tokens", [1, 3])
-@pytest.mark.parametrize("name", ["int4", "int5", "int8"])
+@pytest.mark.parametrize("name", ["int4", "int5", "int6", "int8"])
 def test_extreme_values_do_not_saturate(isa, name, tokens):
     entry = FORMATS[name]
     top = 2**entry.bits - 1 - entry.zero

@@ -8,6 +8,7 @@ SIGNED_WEIGHTS  whether dot products take the weights as signed bytes
 dot_product     (largest level) → the fastest `DotProduct` that is exact up to that magnitude
 broadcast_word  (x, i) → the four int8 activations of word i, in every 32-bit lane
 nibble_table    (16 entries) → a kernel that looks up each byte's low nibble
+test_bit        (bytes, bit, ones) → `ones` in the bytes that have this bit, and 0 in the others
 widen, narrow   float16 bits to float32 and back, 16 at a time
 pause           what to do while spinning
 

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from runtime_cpu.kernels.dsl.compiler import kernel
 from runtime_cpu.kernels.dsl.memory import Ptr, loader
-from runtime_cpu.kernels.dsl.vector import I8, I32, Vec, Vector, call, intrinsic, primitive, shuffle, view
+from runtime_cpu.kernels.dsl.vector import I8, I32, Vec, Vector, call, intrinsic, primitive, shuffle, splat, view, where
 from runtime_cpu.kernels.isa import common
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "narrow",
     "nibble_table",
     "pause",
+    "test_bit",
     "widen",
 ]
 
@@ -38,6 +39,8 @@ WORDS = BYTES.as_(types.int32)
 widen = common.widen
 narrow = common.narrow
 count_bits = intrinsic("llvm.ctpop.v16i8", BYTES)
+_fence = intrinsic("llvm.arithmetic.fence.v4f32", BYTES.as_(types.float32))
+_bytes = splat(BYTES)
 _load_words = loader(4)
 _lane0, _lane1, _lane2, _lane3 = (shuffle([place] * 4) for place in range(4))
 
@@ -83,6 +86,19 @@ def long_table(entries: ArrayLike) -> Callable[..., Vec]:
 def nibble_table(entries: ArrayLike) -> Callable[[Vec], Vec]:
     look_up = long_table(entries)
     return kernel(lambda indices: look_up(indices & 15))
+
+
+@kernel
+def _opaque(v: Vec) -> Vec:
+    """The same value, at no cost, but hidden from LLVM's algebra."""
+    return view(_fence(view(v, np.float32)), np.uint8)
+
+
+@kernel
+def test_bit(v: Vec, bit: int, ones: int) -> Vec:
+    """One `cmtst`, which LLVM turns into two or three instructions if it can see the mask or the result's use."""
+    mask = _opaque(_bytes(1 << bit))
+    return _opaque(where((v & mask) > 0, _bytes(255), 0)) & ones
 
 
 @primitive()

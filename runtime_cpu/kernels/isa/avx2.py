@@ -7,7 +7,7 @@ from numba import types
 from numpy.typing import ArrayLike
 
 from runtime_cpu.kernels.dsl.compiler import kernel
-from runtime_cpu.kernels.dsl.vector import Vec, Vector, constant, intrinsic, splat
+from runtime_cpu.kernels.dsl.vector import Vec, Vector, constant, intrinsic, splat, where
 from runtime_cpu.kernels.isa import common
 
 WIDTH = 32
@@ -22,6 +22,8 @@ narrow = common.narrow
 pause = common.x86_pause
 
 _BYTES = Vector(types.uint8, WIDTH)
+_nibbles = constant(types.uint8, np.arange(WIDTH) % 16)
+_bytes = splat(_BYTES)
 _shorts = splat(_BYTES.as_(types.int16))
 _pmaddubsw = intrinsic("llvm.x86.avx2.pmadd.ub.sw", _BYTES.as_(types.int16))  # sums of two byte products, saturated
 _pmaddwd = intrinsic("llvm.x86.avx2.pmadd.wd", _BYTES.as_(types.int32))  # sums of two 16-bit products
@@ -31,6 +33,13 @@ _pshufb = intrinsic("llvm.x86.avx2.pshuf.b", _BYTES)
 def nibble_table(entries: ArrayLike) -> Callable[[Vec], Vec]:
     table = constant(types.uint8, np.resize(entries, WIDTH))
     return kernel(lambda indices: _pshufb(table(), indices & 15))
+
+
+@kernel
+def test_bit(v: Vec, bit: int, ones: int) -> Vec:
+    """By a look-up, since the bits of a nibble then share its shift and mask."""
+    table = where((_nibbles() & 1 << bit % 4) > 0, _bytes(ones), 0)
+    return _pshufb(table, v >> (bit & 4) & 15)
 
 
 @kernel
@@ -49,11 +58,6 @@ def _end_shorts(total: Vec, partial: Vec) -> Vec:
 
 
 @kernel
-def _add_pairs(total: Vec, weights: Vec, x: Vec) -> Vec:
-    return total + _pmaddwd(_pmaddubsw(weights, x), _shorts(1))
-
-
-@kernel
 def _add_by_nibbles(total: Vec, weights: Vec, x: Vec) -> Vec:
     low = _pmaddubsw(weights & 15, x)
     high = _pmaddubsw(weights >> 4, x)
@@ -61,7 +65,5 @@ def _add_by_nibbles(total: Vec, weights: Vec, x: Vec) -> Vec:
 
 
 def dot_product(largest: int) -> common.DotProduct:
-    """By how many products with an activation fit 16 bits: all sixteen, two, or fewer."""
-    if 16 * largest * 127 < 2**15:
-        return common.DotProduct(_begin_shorts, _add_to_shorts, _end_shorts)
-    return common.direct(_add_pairs if 2 * largest * 127 < 2**15 else _add_by_nibbles)
+    run = common.longest_run(2 * largest * 127)
+    return common.DotProduct(_begin_shorts, _add_to_shorts, _end_shorts, run) if run else common.direct(_add_by_nibbles)

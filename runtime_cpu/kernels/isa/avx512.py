@@ -23,6 +23,7 @@ narrow = common.narrow
 pause = common.x86_pause
 
 _BYTES = Vector(types.uint8, WIDTH)
+_matrix_rows = constant(types.uint8, 7 - np.arange(WIDTH) % 8)
 _vpdpbusd = intrinsic("llvm.x86.avx512.vpdpbusd.512", _BYTES.as_(types.int32))
 _vpermb = intrinsic("llvm.x86.avx512.permvar.qi.512", _BYTES)  # reads 6 bits of an index
 _vpermi2b = intrinsic("llvm.x86.avx512.vpermi2var.qi.512", _BYTES)  # reads 7
@@ -51,16 +52,22 @@ def byte_table(entries: ArrayLike) -> Callable[[Vec], Vec]:
     return look_up
 
 
+@primitive()
+def _gf2p8affineqb(builder: ir.IRBuilder, value: ir.Value, matrices: ir.Value) -> ir.Value:
+    """Byte 7 - i of each eight in `matrices` is the mask whose parity gives bit i."""
+    return call(builder, "llvm.x86.vgf2p8affineqb.512", value.type, value, matrices, I8(0))
+
+
 def bit_matrix(*rows: int) -> Callable[[Vec], Vec]:
-    """A primitive that sets bit i of each byte to the parity of its bits in the mask rows[i], or past those to 0."""
+    """A kernel that sets bit i of each byte to the parity of its bits in the mask rows[i], or past those to 0."""
     padded = [*rows, *[0] * (8 - len(rows))]
-    matrices = padded[::-1] * (WIDTH // 8)
+    matrices = constant(types.uint8, padded[::-1] * (WIDTH // 8))
+    return kernel(lambda v: _gf2p8affineqb(v, matrices()))
 
-    @primitive()
-    def apply(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-        return call(builder, "llvm.x86.vgf2p8affineqb.512", value.type, value, value.type(matrices), I8(0))
 
-    return apply
+@kernel
+def test_bit(v: Vec, bit: int, ones: int) -> Vec:
+    return _gf2p8affineqb(v, (ones >> _matrix_rows() & 1) << bit)
 
 
 @primitive()

@@ -15,7 +15,7 @@ _HALVES = ir.VectorType(ir.HalfType(), 16)
 
 
 class DotProduct(NamedTuple):
-    """Adds four weights × four int8 activations to each lane of an int32 total, up to eight times in a row:
+    """Adds four weights × four int8 activations to each lane of an int32 total, `run` times in a row:
 
         partial = begin(total)
         partial = add(partial, weights, x)
@@ -27,6 +27,8 @@ class DotProduct(NamedTuple):
     begin: Callable[[Vec], Vec]
     add: Callable[[Vec, Vec, Vec], Vec]
     end: Callable[[Vec, Vec], Vec]
+    run: int = 8
+    """It divides 8."""
 
 
 @kernel
@@ -42,6 +44,11 @@ def _end_with_partial(_total: Vec, partial: Vec) -> Vec:
 def direct(add: Callable[[Vec, Vec, Vec], Vec]) -> DotProduct:
     """For a kernel that adds straight into the int32 total."""
     return DotProduct(_begin_with_total, add, _end_with_partial)
+
+
+def longest_run(largest_addend: int) -> int:
+    """How many of these fit an int16: 8, 4, 2, 1 or 0."""
+    return next((run for run in (8, 4, 2, 1) if run * largest_addend < 2**15), 0)
 
 
 @primitive(Vector(types.float32, 16))

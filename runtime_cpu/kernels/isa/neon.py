@@ -33,13 +33,5 @@ def _end_shorts(total: Vec, partial: Vec) -> Vec:
     return total + _addp(_saddlp(_low_half(partial)), _saddlp(_high_half(partial)))
 
 
-@kernel
-def _add_singly(total: Vec, weights: Vec, x: Vec) -> Vec:
-    return _end_shorts(total, _add_to_shorts(_begin_shorts(total), weights, x))
-
-
 def dot_product(largest: int) -> common.DotProduct:
-    """By whether eight products with an activation fit 16 bits."""
-    if 8 * largest * 127 < 2**15:
-        return common.DotProduct(_begin_shorts, _add_to_shorts, _end_shorts)
-    return common.direct(_add_singly)
+    return common.DotProduct(_begin_shorts, _add_to_shorts, _end_shorts, common.longest_run(largest * 127))

@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
 from numpy.typing import ArrayLike
 
 from runtime_cpu.kernels.dsl.compiler import kernel
-from runtime_cpu.kernels.dsl.vector import I16, I32, Vec, convert, primitive, view, where
+from runtime_cpu.kernels.dsl.vector import I16, I32, Vec, Vector, convert, primitive, splat, view, where
 from runtime_cpu.kernels.isa import common
 
 WIDTH = 16
@@ -18,6 +19,7 @@ SHIFT_TYPE = np.uint16
 SIGNED_WEIGHTS = False
 
 broadcast_word = common.word_broadcaster(WIDTH)
+_bytes = splat(Vector(types.uint8, WIDTH))
 
 
 @kernel
@@ -60,6 +62,11 @@ def nibble_table(entries: ArrayLike) -> Callable[[Vec], Vec]:
         return view(load_pairs(pairs & 15 | pairs >> 4 & 0xF0), np.uint8)
 
     return look_up
+
+
+@kernel
+def test_bit(v: Vec, bit: int, ones: int) -> Vec:
+    return where((v & 1 << bit) > 0, _bytes(ones), 0)
 
 
 @kernel

@@ -1,6 +1,7 @@
 """A quantized matrix times one token, as in decoding. Each step is unpacked in registers and used at once."""
 
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from runtime_cpu.kernels.dsl.compiler import kernel
 from runtime_cpu.kernels.dsl.memory import Ptr, pointer, pointer_like, prefetch, registers, store
 from runtime_cpu.kernels.formats.base import LINE, PARTS, PLANES, STASH_VECTORS, WIDTH, Unpacker, byte_vector
 from runtime_cpu.kernels.isa import isa
+from runtime_cpu.kernels.isa.common import DotProduct
 from runtime_cpu.kernels.ops.activations import HEADER_BYTES
 from runtime_cpu.kernels.ops.epilogue import dequantize_outputs
 from runtime_cpu.kernels.ops.floats import smaller
@@ -25,10 +27,31 @@ def _stash(scratch: int, step: int, part: int) -> Ptr:
     return ring + ((step & _RING - 1) * PARTS + part) * STASH_VECTORS
 
 
+@cache
+def _plane_adder(dot_product: DotProduct) -> Callable[[Ptr, Ptr, Ptr], None]:
+    begin, add, end, run = dot_product
+
+    @kernel
+    def add_planes(sums: Ptr, planes: Ptr, x: Ptr) -> None:
+        """Add one part of a step's planes times their activations to sums[_CHAINS]."""
+        partials = registers(begin(int32_vector(0)))
+        for first_plane in range(0, PLANES, run):
+            for chain in range(_CHAINS):
+                partials[chain] = begin(sums[chain])
+            for later in range(run):
+                plane = first_plane + later
+                chain = plane % _CHAINS
+                partials[chain] = add(partials[chain], planes[plane], isa.broadcast_word(x, plane))
+            for chain in range(_CHAINS):
+                sums[chain] = end(sums[chain], partials[chain])
+
+    return add_planes
+
+
 def _by_steps(unpacker: Unpacker) -> Callable[..., None]:
     """One pass over the codes."""
     begin_unpacking, finish_unpacking = unpacker.begin, unpacker.finish
-    begin, add, end = isa.dot_product(unpacker.largest_level)
+    add_planes = _plane_adder(isa.dot_product(unpacker.largest_level))
     step_bytes = unpacker.format.step_bytes
 
     @kernel
@@ -42,7 +65,6 @@ def _by_steps(unpacker: Unpacker) -> Callable[..., None]:
         tile_sums = pointer(scratch, np.int32)
         planes = registers(byte_vector(0))
         sums = registers(int32_vector(0))  # [PARTS, _CHAINS]
-        partials = registers(begin(int32_vector(0)))  # [_CHAINS]
         steps = matmul.steps
         last_step = matmul.tiles * steps - 1
         done = 0  # steps, over all tiles
@@ -58,14 +80,7 @@ def _by_steps(unpacker: Unpacker) -> Callable[..., None]:
                 begin_step(codes, done + _LAG, last_step, scratch)
                 for part in range(PARTS):
                     finish_unpacking(step_codes, part, _stash(scratch, done, part), planes)
-                    chains = sums + part * _CHAINS
-                    for chain in range(_CHAINS):
-                        partials[chain] = begin(chains[chain])
-                    for plane in range(PLANES):
-                        activations = isa.broadcast_word(x + step * PLANES, plane)
-                        partials[plane % _CHAINS] = add(partials[plane % _CHAINS], planes[plane], activations)
-                    for chain in range(_CHAINS):
-                        chains[chain] = end(chains[chain], partials[chain])
+                    add_planes(sums + part * _CHAINS, planes, x + step * PLANES)
                 done += 1
             for part in range(PARTS):
                 total = sums[part * _CHAINS]
@@ -80,28 +95,26 @@ def _by_steps(unpacker: Unpacker) -> Callable[..., None]:
 def _by_parts(unpacker: Unpacker) -> Callable[..., None]:
     """A pass over the tile for each part of its lines, so that only one sum takes a register."""
     unpack = unpacker.at_once()
-    begin, add, end = isa.dot_product(unpacker.largest_level)
+    add_planes = _plane_adder(isa.dot_product(unpacker.largest_level))
     step_bytes = unpacker.format.step_bytes
 
     def matvec(matmul: Matmul, row: int, scratch: int) -> None:
         x = pointer(row + HEADER_BYTES, np.int32)  # [steps, planes] words of four activations
         tile_sums = pointer(scratch, np.int32)
         planes = registers(byte_vector(0))
+        sums = registers(int32_vector(0))
         steps = matmul.steps
         tile_bytes = steps * step_bytes
         for tile in range(matmul.tiles):
             codes = pointer(matmul.codes + tile * tile_bytes, np.uint8)
             for part in range(PARTS):
-                total = int32_vector(0)
+                sums[0] = int32_vector(0)
                 for step in range(steps):
                     step_codes = codes + step * step_bytes
                     prefetch(step_codes, tile_bytes + part * LINE % step_bytes)  # each pass takes another line
                     unpack(step_codes, part, planes)
-                    partial = begin(total)
-                    for plane in range(PLANES):
-                        partial = add(partial, planes[plane], isa.broadcast_word(x + step * PLANES, plane))
-                    total = end(total, partial)
-                store(tile_sums + part * WIDTH // 4, total)
+                    add_planes(sums, planes, x + step * PLANES)
+                store(tile_sums + part * WIDTH // 4, sums[0])
             dequantize_outputs(matmul, tile, 0, tile_sums, row)
 
     return matvec
@@ -109,7 +122,7 @@ def _by_parts(unpacker: Unpacker) -> Callable[..., None]:
 
 def quantized_matvec(unpacker: Unpacker) -> Callable[..., None]:
     """A routine of (matmul, the token's row, scratch)."""
-    matvec = _by_parts(unpacker) if unpacker.fills_registers else _by_steps(unpacker)
+    matvec = _by_parts(unpacker) if unpacker.fills_registers and PARTS > 1 else _by_steps(unpacker)
     # benchmarks/loops.py finds the loop by this name.
     matvec.__qualname__ = f"matvec_{unpacker.format.name.replace('.', '_')}_loop"
     return matvec

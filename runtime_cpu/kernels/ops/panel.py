@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 
 from quant.formats import TILE_ROWS
-from runtime_cpu.kernels.dsl.compiler import switch
-from runtime_cpu.kernels.dsl.memory import loader, pointer, pointer_like, registers, store
+from runtime_cpu.kernels.dsl.compiler import kernel, switch
+from runtime_cpu.kernels.dsl.memory import Ptr, loader, pointer, pointer_like, registers, store
 from runtime_cpu.kernels.dsl.vector import shuffle, view
 from runtime_cpu.kernels.formats.base import PARTS, PLANES, WIDTH, byte_vector
 from runtime_cpu.kernels.isa import isa
@@ -30,31 +30,37 @@ SPARE_ROWS = 8
 
 
 def _by_dot_products(dot_product: DotProduct, tiles: int) -> Callable[..., None]:
-    begin, add, end = dot_product
+    begin, add, end, run = dot_product
     vectors = tiles * PARTS
+
+    @kernel
+    def add_planes(sums: Ptr, planes: Ptr, x: Ptr, x_stride: int, first_plane: int) -> None:
+        """Add a run of one step's planes times their activations to sums[PANEL_TOKENS, vectors]."""
+        partials = registers(begin(int32_vector(0)))
+        for i in range(PANEL_TOKENS * vectors):
+            partials[i] = begin(sums[i])
+        for later in range(run):
+            plane = first_plane + later
+            for token in range(PANEL_TOKENS):
+                activations = isa.broadcast_word(x + token * x_stride, plane)
+                for vector in range(vectors):
+                    i = token * vectors + vector
+                    partials[i] = add(partials[i], planes[vector * PLANES + plane], activations)
+        for i in range(PANEL_TOKENS * vectors):
+            sums[i] = end(sums[i], partials[i])
 
     def multiply_panel(matmul: Matmul, first_tile: int, rows: int, stride: int, tokens: int, scratch: int) -> None:
         panel = pointer_like(scratch + PANEL_AT, byte_vector(0))
         tile_sums = pointer(scratch, np.int32)  # [PANEL_TOKENS, tiles, 16]
         sums = registers(int32_vector(0))  # [PANEL_TOKENS, vectors]
-        partials = registers(begin(int32_vector(0)))
         steps = matmul.steps
         for first_token in range(0, tokens, PANEL_TOKENS):
             x = pointer(rows + first_token * stride + HEADER_BYTES, np.int32)
             for i in range(PANEL_TOKENS * vectors):
                 sums[i] = int32_vector(0)
             for step in range(steps):
-                for i in range(PANEL_TOKENS * vectors):
-                    partials[i] = begin(sums[i])
-                for plane in range(PLANES):
-                    for token in range(PANEL_TOKENS):
-                        activations = isa.broadcast_word(x + (token * (stride >> 2) + step * PLANES), plane)
-                        for vector in range(vectors):
-                            weights = panel[(step * PANEL_VECTORS + vector) * PLANES + plane]
-                            i = token * vectors + vector
-                            partials[i] = add(partials[i], weights, activations)
-                for i in range(PANEL_TOKENS * vectors):
-                    sums[i] = end(sums[i], partials[i])
+                for first_plane in range(0, PLANES, run):
+                    add_planes(sums, panel + step * PANEL_VECTORS * PLANES, x + step * PLANES, stride >> 2, first_plane)
             for i in range(PANEL_TOKENS * vectors):
                 store(tile_sums + i * WIDTH // 4, sums[i])
             for token in range(smaller(PANEL_TOKENS, tokens - first_token)):
