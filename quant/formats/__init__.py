@@ -1,6 +1,6 @@
 """The registry of the number formats that our kernels run. docs/number-formats.md specifies them."""
 
-from quant.formats import grid
+from quant.formats import grid, trellis
 from quant.formats.base import STEP_COLUMNS, TILE_ROWS, Format
 from quant.formats.e8p import E8P
 from quant.formats.float16 import FLOAT16
@@ -13,5 +13,6 @@ FORMATS: dict[str, Format] = {
         E8P,
         *grid.GRID_FORMATS,
         FLOAT16,
+        *trellis.TRELLIS_FORMATS,
     )
 }

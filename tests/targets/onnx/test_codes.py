@@ -6,13 +6,12 @@ from onnx_ir import DataType
 
 from quant.formats import FORMATS, bfloat16
 from quant.formats.matrix import Matrix
-from quant.formats.trellis import TRELLIS_FORMATS
 from runtime_cpu.io.onnx_folder import DATA_FILE
 from targets.onnx.codes import stored_codes
 from targets.onnx.graph import Graph
 from targets.onnx.stages import STAGES
 
-QUANTIZED = {entry.name: entry for entry in (*FORMATS.values(), *TRELLIS_FORMATS) if not entry.is_float}
+QUANTIZED = {name: entry for name, entry in FORMATS.items() if not entry.is_float}
 ROWS, COLUMNS = 48, 192
 every_format = pytest.mark.parametrize("entry", QUANTIZED.values(), ids=QUANTIZED)
 
