@@ -4,6 +4,7 @@ import random
 import shutil
 from dataclasses import replace
 from functools import cache
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -12,12 +13,11 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from exporter.allocate.placeholder import placeholder_decoder, random_matrices
-from exporter.models.layout import Band, Form, Layout
+from exporter.models.layout import Band, Form, Layout, Side
 from exporter.nn.embedding import EmbeddingNet, final_features
 from quant.formats import FORMATS
 from runtime_cpu.io.bundle import Bundle
 from runtime_cpu.ir.config import CacheShape
-from runtime_cpu.ir.decoder import InputTransform
 from runtime_cpu.ir.flat_config import FlatConfig
 from runtime_cpu.text.vocabulary import Vocabulary
 
@@ -92,48 +92,51 @@ FLAT_CONFIG = FlatConfig(96, 160, 8, 4, 16, 345, 4096, 1e-5, 0.25, tuple(0.5**pa
 CONFIG = FLAT_CONFIG.with_blocks(2)
 
 
-def random_bundle(name="e8p", rank=64, cache=CacheShape(2, 16), tied=True, bands=None):  # noqa: B008
-    """Random codes, with random gains, biases and cache projection."""
-    number_format, rng = FORMATS[name], np.random.default_rng(1)
-    table = bands or (Band(CONFIG.embedding_rows, number_format),)
-    layout = Layout(
-        (dict.fromkeys(CONFIG.blocks[0].shapes(), Form(number_format, rank)),) * 2,
-        cache,
-        table,
-        None if tied else table,
-    )
-    decoder = placeholder_decoder(CONFIG, layout, random_matrices(0))
+def random_bundle(name="e8p", rank=64, cache=CacheShape(2, 16), tied=True, bands=None, blocks=None):  # noqa: B008
+    """Random codes, with random gains, biases and cache projection. `blocks` are each block's forms."""
+    number_format = FORMATS[name]
+    rng = np.random.default_rng(1)
+    bands = bands or (Band(CONFIG.embedding_rows, number_format),)
+    blocks = blocks or (dict.fromkeys(CONFIG.blocks[0].shapes(), Form(number_format, rank)),) * 2
+    decoder = placeholder_decoder(CONFIG, Layout(blocks, cache, bands, None if tied else bands), random_matrices(0))
 
-    def vary(inlet):
-        return InputTransform(
-            (rng.uniform(0.5, 1.5, len(inlet.gain)) * rng.choice([-1, 1], len(inlet.gain))).astype("f2"), inlet.rotated
-        )
+    def vary(transform):
+        width = len(transform.gain)
+        return replace(transform, gain=(rng.uniform(0.5, 1.5, width) * rng.choice([-1, 1], width)).astype("f2"))
 
-    blocks = []
-    for block in decoder.blocks:
+    def vary_block(block):
         linears = {
             key: replace(old, bias=rng.normal(0, 0.1, len(old.bias)).astype("f2")) for key, old in block.linears.items()
         }
-        latent = block.low_rank_cache and replace(
+        low_rank_cache = block.low_rank_cache and replace(
             block.low_rank_cache,
             pairs=rng.integers(8, size=cache.width // 2, dtype=np.int32),
             mix=rng.standard_normal(block.low_rank_cache.mix.shape, np.float32),
         )
-        blocks.append(
-            block.with_weights(
-                transforms={k: vary(v) for k, v in block.transforms.items()},
-                linears=linears,
-                low_rank_cache=latent,
-            )
-        )
+        return block.with_weights({key: vary(old) for key, old in block.transforms.items()}, linears, low_rank_cache)
+
     decoder = replace(
         decoder,
-        blocks=blocks,
+        blocks=[vary_block(block) for block in decoder.blocks],
         embedding_transform=vary(decoder.embedding_transform),
         head_transform=vary(decoder.head_transform),
     )
     vocabulary = Vocabulary(tokenizer().to_str(), (1, 2), TEMPLATE, {"bos_token": "<s>", "eos_token": "</s>"})
     return Bundle("random", decoder, vocabulary, 10**5)
+
+
+def compact_bundle(*names):
+    """Compact factors on either side, shared and not, beside plain and whole layers. Layers take formats in turn."""
+    inputs, outputs = Side.INPUT, Side.OUTPUT
+    first = dict.fromkeys(("q", "k", "v", "gate", "up"), (64, inputs)) | {"o": (96, inputs), "down": (64, outputs)}
+    second = {"q": (32, outputs), "k": (None, None), "v": (32, outputs), "o": (64, outputs)}
+    second |= {"gate": (64, outputs), "up": (32, None), "down": (32, inputs)}
+    formats = cycle(FORMATS[name] for name in names)
+    blocks = tuple(
+        {name: Form(next(formats), block[name][0], compact=block[name][1]) for name in CONFIG.blocks[0].shapes()}
+        for block in (first, second)
+    )
+    return random_bundle(names[0], cache=CacheShape(4, 16), blocks=blocks)
 
 
 def mixed_bundle():

@@ -10,11 +10,21 @@ from exporter.allocate.by_ratio import plan_by_ratio
 from exporter.allocate.menus import proportional_losses
 from exporter.allocate.shape import ModelShape
 from exporter.job.options import Options
-from exporter.models.layout import POSITIONS_FORMAT, Band, Form, Layout, any_quantized, layout_of
+from exporter.models.layout import (
+    POSITIONS_FORMAT,
+    Band,
+    Form,
+    Layout,
+    MatrixShape,
+    Side,
+    any_quantized,
+    layout_of,
+    shared_thin_factor,
+)
 from quant.formats import FLOAT16, TILE_ROWS, bfloat16
 from quant.formats.matrix import AnyFormat, Matrix
 from runtime_cpu.ir.config import AttentionConfig, BlockConfig, Config
-from runtime_cpu.ir.decoder import Block, Decoder, Embedding, InputTransform, Linear, LowRankCache
+from runtime_cpu.ir.decoder import Block, Decoder, Embedding, InputTransform, Linear, LowRankCache, ThinFactor
 from runtime_cpu.native.threads import pages
 
 type MatrixMaker = Callable[[AnyFormat, int, int], Matrix]
@@ -75,17 +85,33 @@ def _transform(width: int, formats: Iterable[AnyFormat]) -> InputTransform:
 def _block(config: BlockConfig, forms: dict[str, Form], layout: Layout, make: MatrixMaker, biased: Container) -> Block:
     shapes = config.shapes(layout.cache)
     linears = {name: _linear(form, *shapes[name], make, name in biased) for name, form in forms.items()}
-    transforms = {
-        group.name: _transform(shapes[group.layers[0]][1], (forms[name].format for name in group.layers))
-        for group in config.groups
-    }
+    transforms = {}
+    for group in config.groups:
+        width = shapes[group.layers[0]][1]
+        group_forms = [forms[name] for name in group.layers]
+        thin = shared_thin_factor(group_forms, width)
+        transform = _transform(width, (form.format for form in group_forms))
+        transforms[group.name] = replace(transform, thin=thin and _thin_factor(thin, thin.columns, make))
     norms = {name: np.ones(width, np.float16) for name, width in config.output_norms.items()}
     return Block.from_names(config, transforms, linears, _low_rank_cache(config.mixer, layout, make), norms)
 
 
 def _linear(form: Form, rows: int, columns: int, make: MatrixMaker, biased: bool) -> Linear:
-    segments = [tuple(make(part.format, *shape) for shape in part.shapes(rows, columns)) for part in form.segments()]
-    return Linear(tuple(segments), np.zeros(rows, np.float16) if biased else None)
+    bias = np.zeros(rows, np.float16) if biased else None
+    if form.compact is Side.OUTPUT:
+        first, thin = form.matrices(rows, columns)
+        return Linear(((make(first.format, first.rows, first.columns),),), bias, _thin_factor(thin, thin.rows, make))
+    segments = [
+        tuple(make(shape.format, shape.rows, shape.columns) for shape in segment.matrices(rows, columns))
+        for segment in form.segments()
+    ]
+    return Linear(tuple(segments), bias)
+
+
+def _thin_factor(shape: MatrixShape, rest_count: int, make: MatrixMaker) -> ThinFactor:
+    random = np.random.default_rng([shape.rows, shape.columns])
+    rest = np.sort(random.choice(shape.rows + shape.columns, rest_count, replace=False))
+    return ThinFactor(make(shape.format, shape.rows, shape.columns), rest.astype(np.int32))
 
 
 def _low_rank_cache(attention: AttentionConfig, layout: Layout, make: MatrixMaker) -> LowRankCache | None:

@@ -86,7 +86,7 @@ def _spectra(original: Decoder, compressed: Decoder) -> dict[str, list[Spectrum]
 
 
 def _rank(linear: Linear) -> int | None:
-    return sum(segment[0].rows for segment in linear.segments) if linear.factored else None
+    return linear.rank
 
 
 def _spectrum(block: int, weight: Tensor, rank: int | None) -> Spectrum:

@@ -1,15 +1,39 @@
 """The form of a compressed model without its weights: ranks, number formats and the cache's shape."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from quant.formats import FLOAT16, FORMATS, Format
 from quant.formats.matrix import AnyFormat
-from runtime_cpu.ir.config import CacheShape, Config
-from runtime_cpu.ir.decoder import Decoder, Embedding, Linear
+from runtime_cpu.ir.config import CacheShape, Config, Shapes
+from runtime_cpu.ir.decoder import Block, Decoder, Embedding
 
 POSITIONS_FORMAT = FORMATS["int8"]
 """Of learned positions, wherever the embedding is quantized."""
+
+
+_INDEX_BYTES = 4
+
+
+class Side(Enum):
+    """Where compact factors have their identity."""
+
+    INPUT = auto()
+    """Every layer of the group then has this side and the same rank, and they share one thin factor."""
+    OUTPUT = auto()
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    format: AnyFormat
+    rows: int
+    columns: int
+
+    @property
+    def bytes(self) -> int:
+        """Codes and scales."""
+        return self.rows * self.format.row_bytes(self.columns)
 
 
 @dataclass(frozen=True)
@@ -19,27 +43,57 @@ class Form:
     format: AnyFormat
     rank: int | None = None
     leading: Form | None = None
-    """The first components of that rank, where they have a format of their own."""
+    """The first components of plain factors, where they have a format of their own."""
+    compact: Side | None = None
 
     def segments(self) -> list[Form]:
         if self.leading is None:
             return [self]
         return [self.leading, Form(self.format, (self.rank or 0) - (self.leading.rank or 0))]
 
-    def shapes(self, rows: int, columns: int) -> list[tuple[int, int]]:
-        """Of its matrices, in the order in which they run."""
-        return [(rows, columns)] if self.rank is None else [(self.rank, columns), (rows, self.rank)]
+    def matrices(self, rows: int, columns: int) -> list[MatrixShape]:
+        """Those of one segment, in the order in which they run, without a thin factor that the group shares."""
+        rank = self.rank
+        if rank is None:
+            shapes = [(rows, columns)]
+        elif self.compact is Side.INPUT:
+            shapes = [(rows, rank)]
+        elif self.compact is Side.OUTPUT:
+            shapes = [(rank, columns), (rows - rank, rank)]
+        else:
+            shapes = [(rank, columns), (rows, rank)]
+        return [MatrixShape(self.format, *shape) for shape in shapes]
 
     def parameters(self, rows: int, columns: int) -> int:
-        return sum(height * width for height, width in self.shapes(rows, columns))
+        return sum(matrix.rows * matrix.columns for matrix in self.matrices(rows, columns))
 
     def bytes(self, rows: int, columns: int) -> int:
-        """Codes and scales."""
-        total = 0
-        for segment in self.segments():
-            for height, width in segment.shapes(rows, columns):
-                total += height * segment.format.row_bytes(width)
+        total = sum(matrix.bytes for segment in self.segments() for matrix in segment.matrices(rows, columns))
+        if self.rank and self.compact is Side.OUTPUT:
+            total += _INDEX_BYTES * (rows - self.rank)
         return total
+
+
+def shared_thin_factor(forms: Collection[Form], columns: int) -> MatrixShape | None:
+    """Of a group whose layers have these forms. It takes the finest of their formats."""
+    finest = max(forms, key=lambda form: form.format.bits)
+    if finest.rank is None or finest.compact is not Side.INPUT:
+        return None
+    return MatrixShape(finest.format, finest.rank, columns - finest.rank)
+
+
+def group_parameters(forms: Mapping[str, Form], shapes: Shapes) -> int:
+    """Of layers that read one input."""
+    thin = shared_thin_factor(forms.values(), shapes[next(iter(forms))][1])
+    own = sum(form.parameters(*shapes[name]) for name, form in forms.items())
+    return own + thin.rows * thin.columns if thin else own
+
+
+def group_bytes(forms: Mapping[str, Form], shapes: Shapes) -> int:
+    """Of layers that read one input."""
+    thin = shared_thin_factor(forms.values(), shapes[next(iter(forms))][1])
+    own = sum(form.bytes(*shapes[name]) for name, form in forms.items())
+    return own + thin.bytes + _INDEX_BYTES * thin.columns if thin else own
 
 
 @dataclass(frozen=True)
@@ -86,7 +140,8 @@ class Layout:
         """Codes and scales of the linear layers."""
         total = 0
         for block, forms in zip(config.blocks, self.blocks, strict=True):
-            total += sum(forms[name].bytes(*shape) for name, shape in block.shapes(self.cache).items())
+            shapes = block.shapes(self.cache)
+            total += sum(group_bytes({name: forms[name] for name in group.layers}, shapes) for group in block.groups)
         return total
 
     def matrix_bytes(self, config: Config) -> int:
@@ -95,7 +150,10 @@ class Layout:
         return embedding + self.layer_bytes(config)
 
     def in_floats(self) -> Layout:
-        blocks = tuple({name: Form(FLOAT16, form.rank) for name, form in forms.items()} for forms in self.blocks)
+        blocks = tuple(
+            {name: Form(FLOAT16, form.rank, compact=form.compact) for name, form in forms.items()}
+            for forms in self.blocks
+        )
         embedding = (Band(sum(band.rows for band in self.embedding), FLOAT16),)
         return replace(self, blocks=blocks, embedding=embedding, head=embedding if self.head else None)
 
@@ -105,9 +163,13 @@ def any_quantized(formats: Iterable[AnyFormat]) -> bool:
     return not all(number_format.is_float for number_format in formats)
 
 
-def _form_of(linear: Linear) -> Form:
-    rank = sum(segment[0].rows for segment in linear.segments) if linear.factored else None
-    return Form(linear.segments[-1][0].format, rank)
+def _forms_of(block: Block) -> dict[str, Form]:
+    forms = {}
+    for group in block.groups.values():
+        for name, linear in group.linears.items():
+            side = Side.INPUT if group.transform.thin else Side.OUTPUT if linear.thin else None
+            forms[name] = Form(linear.segments[-1][0].format, group.rank_of(name), compact=side)
+    return forms
 
 
 def _bands_of(embedding: Embedding) -> tuple[Band, ...]:
@@ -116,6 +178,6 @@ def _bands_of(embedding: Embedding) -> tuple[Band, ...]:
 
 def layout_of(decoder: Decoder) -> Layout:
     """Where a layer has several segments, the last one's format stands for all."""
-    blocks = tuple({name: _form_of(linear) for name, linear in block.linears.items()} for block in decoder.blocks)
+    blocks = tuple(map(_forms_of, decoder.blocks))
     head = _bands_of(decoder.head) if decoder.head else None
     return Layout(blocks, decoder.blocks[0].cache_shape, _bands_of(decoder.embedding), head)

@@ -57,10 +57,12 @@ class BlockNet(nn.Module):
         self.config = self.block.config
         self.model_config = decoder.config
         self.dtype = dtype
-        self.transforms = {name: InputTransformNet(transform) for name, transform in self.block.transforms.items()}
+        self.transforms = {
+            name: InputTransformNet(transform, dtype) for name, transform in self.block.transforms.items()
+        }
         self.linears = {
-            name: LinearNet(layer, dtype, group.transform.rotated)
-            for group in self.block.groups.values()
+            name: LinearNet(layer, dtype, self.transforms[group_name].leaves_rotation)
+            for group_name, group in self.block.groups.items()
             for name, layer in group.linears.items()
         }
         self.weights = nn.ModuleDict({**self.transforms, **self.linears})
@@ -70,6 +72,10 @@ class BlockNet(nn.Module):
     def run_group(self, group: Group, x: Tensor, _residual: Tensor) -> list[Tensor]:
         x = self.transforms[group.name](x.to(self.dtype))
         return [self.linears[name](x) for name in group.layers]
+
+    def weight(self, group: Group, name: str) -> Tensor:
+        """The one matrix that a layer amounts to, from its group's input before the gain."""
+        return self.transforms[group.name].folded_into(self.linears[name].dense())
 
     def normed(self, name: str, output: Tensor) -> Tensor:
         return output_norm(output, name, self.norms.get(name), self.config, self.model_config)

@@ -1,10 +1,11 @@
 """Linear layers in PyTorch. Codes stay fixed; scales, gains and biases can train.
 
-The rotation of a layer's input is folded into the matrix that follows it.
+The rotation of a layer's input is folded into the matrix that follows it, unless a thin factor comes between.
 """
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from quant.formats import bfloat16
 from quant.formats.matrix import Matrix
 from quant.formats.rotation import kronecker_factors
 from quant.solvers.products import linear
-from runtime_cpu.ir.decoder import InputTransform, Linear
+from runtime_cpu.ir.decoder import InputTransform, Linear, ThinFactor
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -50,15 +51,6 @@ class Multiplier(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.value().to(x.dtype)
-
-
-class InputTransformNet(Multiplier):
-    def __init__(self, transform: InputTransform) -> None:
-        super().__init__(transform.gain)
-        self.rotated = transform.rotated
-
-    def describe(self) -> InputTransform:
-        return InputTransform(halves(self.value()), self.rotated)
 
 
 class MatrixNet(nn.Module):
@@ -106,6 +98,66 @@ def decode(matrix: Matrix) -> Tensor:
     return MatrixNet(matrix, torch.float32).dense()
 
 
+class ThinFactorNet(nn.Module):
+    def __init__(self, thin: ThinFactor, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.thin = thin
+        self.factor: Any = MatrixNet(thin.matrix, dtype)
+        self._pivots = torch.tensor(thin.pivots).long()
+        self._rest = torch.tensor(thin.rest).long()
+        self._places = torch.cat([self._pivots, self._rest]).argsort()
+
+    def narrow(self, x: Tensor) -> Tensor:
+        """On an input."""
+        return x.index_select(-1, self._pivots) + self.factor(x.index_select(-1, self._rest))
+
+    def widen(self, z: Tensor) -> Tensor:
+        """On an output."""
+        return self._in_order(z, self.factor(z))
+
+    def after_input(self, weight: Tensor) -> Tensor:
+        """weight · [I | A] · P"""
+        return self._in_order(weight, weight @ self.factor.dense())
+
+    def after_output(self, weight: Tensor) -> Tensor:
+        """Pᵀ · [I; A] · weight"""
+        return self._in_order(weight.T, weight.T @ self.factor.dense().T).T
+
+    def _in_order(self, pivots: Tensor, rest: Tensor) -> Tensor:
+        return torch.cat([pivots, rest], -1).index_select(-1, self._places)
+
+    def describe(self) -> ThinFactor:
+        return replace(self.thin, matrix=self.factor.describe())
+
+
+class InputTransformNet(Multiplier):
+    def __init__(self, transform: InputTransform, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(transform.gain)
+        self.rotated = transform.rotated
+        self.thin = transform.thin and ThinFactorNet(transform.thin, dtype)
+
+    @property
+    def leaves_rotation(self) -> bool:
+        """Whether the layers after it are to fold the rotation into their weights."""
+        return self.rotated and self.thin is None
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = super().forward(x)
+        if self.thin is None:
+            return x
+        return self.thin.narrow(rotate(x) if self.rotated else x)
+
+    def folded_into(self, weight: Tensor) -> Tensor:
+        """The matrix that does what this and then `weight` do."""
+        if self.thin is not None:
+            weight = self.thin.after_input(weight)
+            weight = rotate(weight) if self.rotated else weight
+        return weight * self.value()
+
+    def describe(self) -> InputTransform:
+        return InputTransform(halves(self.value()), self.rotated, self.thin and self.thin.describe())
+
+
 class LinearNet(nn.Module):
     def __init__(self, layer: Linear, dtype: torch.dtype, rotated: bool) -> None:
         super().__init__()
@@ -113,6 +165,7 @@ class LinearNet(nn.Module):
         for first, *rest in layer.segments:
             factors = [MatrixNet(first, dtype, rotated), *(MatrixNet(matrix, dtype) for matrix in rest)]
             self.segments.append(nn.Sequential(*factors))
+        self.thin = layer.thin and ThinFactorNet(layer.thin, dtype)
         self.bias = None if layer.bias is None else nn.Parameter(tensor(layer.bias), requires_grad=False)
 
     def _factors(self) -> list[list[MatrixNet]]:
@@ -120,6 +173,8 @@ class LinearNet(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         output, *others = (segment(x) for segment in self.segments)
+        if self.thin is not None:
+            output = self.thin.widen(output)
         if self.bias is not None:
             output = output + self.bias.to(x.dtype)
         return sum(others, output)
@@ -129,8 +184,10 @@ class LinearNet(nn.Module):
         products = []
         for first, *rest in self._factors():
             products.append(rest[0].dense() @ first.dense() if rest else first.dense())
-        return torch.stack(products).sum(0)
+        weight = torch.stack(products).sum(0)
+        return weight if self.thin is None else self.thin.after_output(weight)
 
     def describe(self) -> Linear:
         segments = tuple(tuple(factor.describe() for factor in segment) for segment in self._factors())
-        return Linear(segments, None if self.bias is None else halves(self.bias))
+        bias = None if self.bias is None else halves(self.bias)
+        return Linear(segments, bias, self.thin and self.thin.describe())

@@ -5,7 +5,7 @@ from typing import NotRequired, TypedDict, cast
 
 from runtime_cpu.io.bundle import Bundle
 from runtime_cpu.ir.config import BlockConfig
-from runtime_cpu.ir.decoder import Decoder, Linear
+from runtime_cpu.ir.decoder import Decoder, LinearGroup
 from runtime_cpu.kernels.records import BATCH
 
 _BASE_BYTES = 10**6  # the library, its plans and the logits
@@ -50,7 +50,11 @@ def cached_numbers(decoder: Decoder) -> int:
     return sum(2 * shape.heads * shape.width for shape in shapes)
 
 
-def _form(linear: Linear) -> str:
+def _form(group: LinearGroup, name: str) -> str:
+    linear = group.linears[name]
+    if group.transform.thin or linear.thin:
+        is_shared = group.transform.thin and len(group.linears) > 1
+        return f"{linear.segments[0][0].format.name} {'shared' if is_shared else 'compact'} rank {group.rank_of(name)}"
     forms = []
     for first, *second in linear.segments:
         forms.append(f"{first.format.name} rank {first.rows}" if second else first.format.name)
@@ -60,8 +64,10 @@ def _form(linear: Linear) -> str:
 def describe(bundle: Bundle) -> Description:
     decoder = bundle.decoder
     config = decoder.config
-    linears = [linear for block in decoder.blocks for linear in block.linears.values()]
-    matrices = [matrix for linear in linears for matrix in linear.matrices()]
+    ranks = [
+        group.rank_of(name) for block in decoder.blocks for group in block.groups.values() for name in group.linears
+    ]
+    matrices = [matrix for block in decoder.blocks for matrix in block.matrices()]
     expansions = [block.low_rank_cache.expansion for block in decoder.blocks if block.low_rank_cache]
     parameters = sum(matrix.rows * matrix.columns for matrix in matrices + expansions)
     full_caches = [block.mixer.full_cache for block in config.blocks]
@@ -73,14 +79,17 @@ def describe(bundle: Bundle) -> Description:
         blocks=len(decoder.blocks),
         max_context=config.max_positions,
         long_threshold=max(block.mixer.rope.long_threshold for block in config.blocks),
-        factored_linears=sum(linear.factored for linear in linears),
-        whole_linears=sum(not linear.factored for linear in linears),
+        factored_linears=len(ranks) - ranks.count(None),
+        whole_linears=ranks.count(None),
         parameters_removed=1 - parameters / config.linear_parameters,
         cache_removed=1 - cached_numbers(decoder) / full_cache_numbers,
         formats=dict(Counter(matrix.format.name for matrix in matrices).most_common()),
         embedding_formats=[band.format.name for band in decoder.embedding],
         tied_embedding=decoder.head is None,
-        layers=[{name: _form(linear) for name, linear in block.linears.items()} for block in decoder.blocks],
+        layers=[
+            {name: _form(group, name) for group in block.groups.values() for name in group.linears}
+            for block in decoder.blocks
+        ],
     )
 
 

@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from itertools import count, takewhile
 from typing import Any, get_args
 
@@ -17,7 +17,7 @@ from runtime_cpu.errors import InputError, require
 from runtime_cpu.io.bundle import Bundle
 from runtime_cpu.io.gguf_reader import Scalar, Value
 from runtime_cpu.ir.config import BlockConfig, Config
-from runtime_cpu.ir.decoder import Block, Decoder, InputTransform, Linear, LowRankCache
+from runtime_cpu.ir.decoder import Block, Decoder, InputTransform, Linear, LowRankCache, ThinFactor
 from runtime_cpu.ir.flat_config import FlatConfig
 from runtime_cpu.ir.validation import validate
 from runtime_cpu.text.vocabulary import Vocabulary
@@ -133,6 +133,12 @@ def matrix_tensors(name: str, matrix: Matrix) -> Tensors:
     yield f"{name}.{matrix.format.name}", matrix.codes
 
 
+def thin_tensors(name: str, thin: ThinFactor | None) -> Tensors:
+    if thin:
+        yield f"{name}.thin.rest", thin.rest
+        yield from matrix_tensors(f"{name}.thin", thin.matrix)
+
+
 def _cache_tensors(cache: LowRankCache) -> Tensors:
     yield "cache.pairs", cache.pairs
     yield "cache.mix", cache.mix
@@ -141,7 +147,7 @@ def _cache_tensors(cache: LowRankCache) -> Tensors:
     yield from matrix_tensors("cache.expansion", cache.expansion)
 
 
-def _linear_tensors(linears: Mapping[str, Linear]) -> Tensors:
+def linear_tensors(linears: Mapping[str, Linear]) -> Tensors:
     """A group's first factors all run before its second ones. A bias goes with the last factor."""
     for factor in (0, 1):
         for name, linear in linears.items():
@@ -150,6 +156,8 @@ def _linear_tensors(linears: Mapping[str, Linear]) -> Tensors:
             for index, segment in enumerate(linear.segments):
                 if factor < len(segment):
                     yield from matrix_tensors(f"{name}.{index}.{factor}", segment[factor])
+            if factor == 1:
+                yield from thin_tensors(name, linear.thin)
 
 
 def block_tensors(block: Block) -> Tensors:
@@ -160,7 +168,8 @@ def block_tensors(block: Block) -> Tensors:
         if name == mixer_output and block.low_rank_cache:
             yield from _cache_tensors(block.low_rank_cache)
         yield _gain_tensor(name, group.transform)
-        yield from _linear_tensors(group.linears)
+        yield from thin_tensors(name, group.transform.thin)
+        yield from linear_tensors(group.linears)
 
 
 class Parts:
@@ -187,6 +196,14 @@ class Parts:
         rotated = _gain_name(name, rotated=True) in self.left
         return InputTransform(self.take(_gain_name(name, rotated)), rotated)
 
+    def thin(self, name: str) -> ThinFactor | None:
+        if f"{name}.thin.rest" not in self.left:
+            return None
+        return ThinFactor(self.matrix(f"{name}.thin"), self.take(f"{name}.thin.rest").ravel())
+
+    def _group_transform(self, name: str) -> InputTransform:
+        return replace(self._transform(name), thin=self.thin(name))
+
     def matrix(self, name: str) -> Matrix:
         for number_format in self._formats:
             if f"{name}.{number_format.name}" in self.left:
@@ -199,9 +216,9 @@ class Parts:
     def matrices(self, name: str) -> tuple[Matrix, ...]:
         return tuple(self.matrix(member) for member in self._numbered(name, ".scale"))
 
-    def _linear(self, name: str) -> Linear:
+    def linear(self, name: str) -> Linear:
         segments = tuple(self.matrices(segment) for segment in self._numbered(name, ".0.scale"))
-        return Linear(segments, self.left.pop(f"{name}.bias", None))
+        return Linear(segments, self.left.pop(f"{name}.bias", None), self.thin(name))
 
     def _low_rank_cache(self, name: str, heads: int) -> LowRankCache | None:
         if f"{name}.pairs" not in self.left:
@@ -217,8 +234,8 @@ class Parts:
     def block(self, prefix: str, config: BlockConfig, cache_heads: int) -> Block:
         return Block.from_names(
             config,
-            transforms={group.name: self._transform(prefix + group.name) for group in config.groups},
-            linears={name: self._linear(prefix + name) for name in config.shapes()},
+            transforms={group.name: self._group_transform(prefix + group.name) for group in config.groups},
+            linears={name: self.linear(prefix + name) for name in config.shapes()},
             low_rank_cache=self._low_rank_cache(f"{prefix}cache", cache_heads),
             norms={name: self.take(f"{prefix}{name}.norm") for name in config.output_norms},
         )

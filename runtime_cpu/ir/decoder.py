@@ -17,14 +17,41 @@ NORMED = ("attention", "mlp")
 
 
 @dataclass(frozen=True)
+class ThinFactor:
+    """The part [I | A] · P of compact factors, which joins a rank r to a width n with only r (n - r) numbers.
+
+    The permutation P puts the r pivots first and the `rest` after them, both in rising order.
+    On an input:  z = x[pivots] + A x[rest], with A [r, n - r].
+    On an output: y[pivots] = z and y[rest] = A z, with A [n - r, r].
+    """
+
+    matrix: Matrix
+    rest: NDArray[np.int32]
+
+    @property
+    def width(self) -> int:
+        return self.matrix.rows + self.matrix.columns
+
+    @property
+    def rank(self) -> int:
+        return self.width - len(self.rest)
+
+    @property
+    def pivots(self) -> NDArray[np.int32]:
+        return np.delete(np.arange(self.width, dtype=np.int32), self.rest)
+
+
+@dataclass(frozen=True)
 class InputTransform:
-    """The step before layers that share an input: x → gain ⊙ x, then the rotation if there is one.
+    """The step before layers that share an input: x → gain ⊙ x, then any rotation, then any thin factor.
 
     The float16 gain is the product of a norm's weight, the rotation's signs and any balancing of channels.
     """
 
     gain: NDArray[np.float16]
     rotated: bool = False
+    thin: ThinFactor | None = None
+    """The first factor of all the layers, each of which is then one matrix on its output."""
 
 
 @dataclass(frozen=True)
@@ -33,14 +60,23 @@ class Linear:
 
     segments: tuple[tuple[Matrix, ...], ...]
     bias: NDArray[np.float16] | None = None
+    thin: ThinFactor | None = None
+    """The second factor, after a segment of one matrix and before the bias."""
 
     @property
-    def factored(self) -> bool:
-        return all(len(segment) == 2 for segment in self.segments)
+    def rank(self) -> int | None:
+        """None for a layer that is whole, apart from any thin factor of its group."""
+        if self.thin:
+            return self.thin.rank
+        if all(len(segment) == 2 for segment in self.segments):
+            return sum(first.rows for first, _ in self.segments)
+        return None
 
     def matrices(self) -> Iterator[Matrix]:
         for segment in self.segments:
             yield from segment
+        if self.thin:
+            yield self.thin.matrix
 
 
 @dataclass(frozen=True)
@@ -51,6 +87,16 @@ class LinearGroup:
     linears: dict[str, Linear]
     norms: dict[str, NDArray[np.float16]] = field(default_factory=dict)
     """The weights of those layers that are in `BlockConfig.output_norms`."""
+
+    def rank_of(self, name: str) -> int | None:
+        """None for a whole layer."""
+        return self.transform.thin.rank if self.transform.thin else self.linears[name].rank
+
+    def matrices(self) -> Iterator[Matrix]:
+        if self.transform.thin:
+            yield self.transform.thin.matrix
+        for linear in self.linears.values():
+            yield from linear.matrices()
 
 
 @dataclass(frozen=True)
@@ -166,8 +212,8 @@ class Block:
 
     def matrices(self) -> Iterator[Matrix]:
         """Those of the linear layers."""
-        for linear in self.linears.values():
-            yield from linear.matrices()
+        for group in self.groups.values():
+            yield from group.matrices()
 
 
 type Embedding = tuple[Matrix, ...]

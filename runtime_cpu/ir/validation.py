@@ -6,8 +6,8 @@ from numpy.typing import DTypeLike, NDArray
 from quant.formats import STEP_COLUMNS, TILE_ROWS, bfloat16
 from quant.formats.matrix import Matrix
 from runtime_cpu.errors import InputError, require
-from runtime_cpu.ir.config import ACTIVATIONS, AttentionConfig, Config
-from runtime_cpu.ir.decoder import Block, Decoder, Embedding, Linear, LowRankCache
+from runtime_cpu.ir.config import ACTIVATIONS, AttentionConfig, Config, Shapes
+from runtime_cpu.ir.decoder import Block, Decoder, Embedding, Linear, LinearGroup, LowRankCache, ThinFactor
 
 MAX_WIDTH = 65536  # int32 sums of int8 products stay exact up to here
 MAX_HEAD_DIM = 1024
@@ -89,15 +89,40 @@ def _check_embedding(name: str, bands: Embedding, config: Config) -> None:
         _check_matrix(name, band, band.rows, config.hidden)
 
 
+def _check_thin(name: str, thin: ThinFactor, width: int, on_input: bool) -> None:
+    name = f"the thin factor of {name}"
+    _check_array(f"the permutation of {name}", thin.rest, np.int32, len(thin.rest))
+    in_order = thin.rest[0] >= 0 and thin.rest[-1] < width and (thin.rest[:-1] < thin.rest[1:]).all()
+    require(in_order, f"the permutation of {name} is damaged")
+    rank = width - len(thin.rest)
+    _check_matrix(name, thin.matrix, *((rank, len(thin.rest)) if on_input else (len(thin.rest), rank)))
+
+
+def _check_group(name: str, group_name: str, group: LinearGroup, shapes: Shapes) -> None:
+    width = shapes[next(iter(group.linears))][1]
+    _check_array(f"{name}'s {group_name} gain", group.transform.gain, np.float16, width)
+    thin = group.transform.thin
+    if thin:
+        _check_thin(f"{name}'s {group_name}", thin, width, on_input=True)
+    for layer, linear in group.linears.items():
+        if thin or linear.thin:
+            is_one_matrix = [len(segment) for segment in linear.segments] == [1]
+            require(is_one_matrix and not (thin and linear.thin), f"{name}'s {layer} has more than two factors")
+        _check_linear(f"{name}'s {layer}", linear, shapes[layer][0], thin.rank if thin else width)
+
+
 def _check_linear(name: str, linear: Linear, rows: int, columns: int) -> None:
+    if linear.bias is not None:
+        _check_array(f"the bias of {name}", linear.bias, np.float16, rows)
+    if linear.thin:
+        _check_thin(name, linear.thin, rows, on_input=False)
+        rows = linear.thin.rank
     require(0 < len(linear.segments) <= MAX_SEGMENTS, f"{name} does not have 1 to {MAX_SEGMENTS} segments")
     for segment in linear.segments:
         require(len(segment) in (1, 2), f"{name} has {len(segment)} factors")
         ranks = [factor.rows for factor in segment[:-1]]
         for matrix, outputs, inputs in zip(segment, [*ranks, rows], [columns, *ranks], strict=True):
             _check_matrix(name, matrix, outputs, inputs)
-    if linear.bias is not None:
-        _check_array(f"the bias of {name}", linear.bias, np.float16, rows)
 
 
 def _check_low_rank_cache(name: str, cache: LowRankCache, attention: AttentionConfig) -> None:
@@ -124,7 +149,4 @@ def _check_block(name: str, block: Block) -> None:
     for layer, width in config.output_norms.items():
         _check_array(f"{name}'s {layer} norm", block.norms[layer], np.float16, width)
     for group_name, group in block.groups.items():
-        for layer, linear in group.linears.items():
-            rows, columns = shapes[layer]
-            _check_linear(f"{name}'s {layer}", linear, rows, columns)
-            _check_array(f"{name}'s {group_name} gain", group.transform.gain, np.float16, columns)
+        _check_group(name, group_name, group, shapes)

@@ -111,7 +111,7 @@ def _shard_bytes(shard: Shard) -> int:
 
 
 def _rank(linear: Linear) -> int:
-    return linear.segments[0][0].rows if linear.factored else 0
+    return linear.rank or 0
 
 
 def _config(bundle: Bundle) -> StoredConfig:
