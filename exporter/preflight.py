@@ -13,7 +13,7 @@ from exporter.data.calibration import Corpus
 from exporter.job import cluster
 from exporter.job.devices import array
 from exporter.job.options import EFFORTS, Options
-from exporter.job.outputs import check_outputs, check_space
+from exporter.job.outputs import check_outputs, check_space, lying_in
 from exporter.job.workspace import work_folder
 from exporter.models.source import Source
 from runtime_cpu.errors import require
@@ -71,12 +71,18 @@ def check_resources(
     check_memory(source.config, source.tied, capacity)
     if options.calibration is None:
         check_memory_to_write_text(source.parameters, memory_budget)
+    if source.origin:
+        biased_layers = source.biased_layers()
+        for name in paths:
+            get_target(name).check_biases(source.origin, biased_layers)
     if options.search_trials:
         extra("optuna", "search")
     if cluster.rank() == 0:
         texts = [user_path(text) for text in (options.calibration, options.recovery_data) if text is not None]
         report = None if options.report is None else user_path(options.report)
-        check_outputs(paths, report, options.overwrite, [*source.folders, *source.files(), *texts], output_bytes)
+        outputs_among_texts = lying_in(texts, [*paths.values(), *filter(None, [report])])
+        inputs = [*source.folders, *source.files(), *texts, *outputs_among_texts]
+        check_outputs(paths, report, options.overwrite, inputs, output_bytes)
         kernels()  # the final check needs them, so a failure to compile them should come first
     first_output = next(iter(paths.values()))
     needed = work_bytes(

@@ -1,13 +1,13 @@
 """What a target is: what it can hold, and how to write it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from quant.formats import FORMATS
 from quant.formats.matrix import AnyFormat
-from runtime_cpu.io.bundle import Bundle
+from runtime_cpu.io.bundle import Bundle, Origin
 
 
 @dataclass(frozen=True)
@@ -45,5 +45,7 @@ class Target:
     capabilities: Capabilities = Capabilities()
     has_runtime: Callable[[], bool] = lambda: True
     """Whether `runtime_cpu.load` opens the output on this machine. If not, it is scored in PyTorch."""
+    check_biases: Callable[[Origin, Sequence[Set[str]]], None] = lambda _origin, _biased_layers: None
+    """Refuses an original whose biases the runtime cannot load, given the layers that have one in each block."""
     text_differences: Callable[[Bundle, Path], list[str]] = lambda _bundle, _path: []
     """The ways in which the runtime tokenizes or renders a prompt otherwise than the original, for a written output."""

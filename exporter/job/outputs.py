@@ -84,6 +84,11 @@ def _check_output(
     require(overwrite, f"{path} exists; {advice}, or pass --overwrite")
 
 
+def lying_in(folders: Sequence[Path], paths: Sequence[Path]) -> list[Path]:
+    """Those of the paths that exist inside one of the folders. All that a folder of data holds is an input."""
+    return [path for path in paths if any(_holds(folder, path) for folder in folders)]
+
+
 def may_write(path: Path, is_ours: Callable[[Path], bool], overwrite: bool) -> bool:
     """Asked again at the end of an export, since anything may have appeared meanwhile."""
     if not os.path.lexists(path):

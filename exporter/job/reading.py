@@ -23,8 +23,3 @@ def reading(what: str) -> Iterator[None]:
 def read_json(path: Path) -> dict[str, Any]:
     with reading(str(path)):
         return dict(json.loads(path.read_bytes()))
-
-
-def read_text(path: Path) -> str:
-    with reading(str(path)):
-        return path.read_text(encoding="utf-8-sig")

@@ -50,6 +50,16 @@ class Checkpoint:
         weights = CheckpointWeights(self._model_files, self.model_architecture.family, self.model_architecture.tied)
         return MergedWeights(weights, self.adapter, self.architecture) if self.adapter else weights
 
+    def biased_layers(self) -> list[set[str]]:
+        """For each block, the layers that have a bias tensor, the adapter's included."""
+        names = self.weights().names
+        family = self.architecture.family
+        prefixes = (family.block.format(index) for index in range(self.architecture.blocks))
+        return [
+            {layer for layer, module in family.linears.items() if f"{prefix}.{module}.bias" in names}
+            for prefix in prefixes
+        ]
+
 
 def open_checkpoint(repository: Repository, base: Location | None) -> Checkpoint:
     """`base` replaces the model that an adapter names."""

@@ -37,6 +37,8 @@ class Source:
     identity: str
     """What else decides their values."""
     origin: Origin | None = None
+    biased_layers: Callable[[], list[set[str]]] = list
+    """Those of each block of the origin, from the names of its tensors."""
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that factored it, if it is factored."""
     folders: tuple[Path, ...] = ()
@@ -67,6 +69,7 @@ def _from_checkpoint(checkpoint: Checkpoint) -> Source:
         files=checkpoint.files,
         identity=repr(checkpoint.adapter.settings) if checkpoint.adapter else "",
         origin=architecture.origin,
+        biased_layers=checkpoint.biased_layers,
         folders=checkpoint.folders,
     )
 

@@ -14,11 +14,13 @@ GRAPH_FILE = "model.onnx"
 DATA_FILE = "model.onnx.data"
 MANIFEST_FILE = "svdllm.json"
 GENAI_FILE = "genai_config.json"
+GENAI_TOKENIZER_FILE = "tokenizer_module.json"
+"""Settings that only GenAI reads, over those of tokenizer_config.json. Only some tokenizers need it."""
 TOKENIZER_FILE = "tokenizer.json"
 TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
 TOKENIZER_FILES = {TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, TEMPLATE_FILE}
-FILES = {GRAPH_FILE, DATA_FILE, MANIFEST_FILE, GENAI_FILE, DIGESTS_FILE, *TOKENIZER_FILES}
+FILES = {GRAPH_FILE, DATA_FILE, MANIFEST_FILE, GENAI_FILE, GENAI_TOKENIZER_FILE, DIGESTS_FILE, *TOKENIZER_FILES}
 
 PAST = "past_key_values.%d.%s"
 PRESENT = "present.%d.%s"

@@ -13,12 +13,10 @@ from runtime_cpu.text.messages import Message
 from runtime_cpu.text.prompt import PromptEncoder
 from runtime_cpu.text.provenance import plain
 from runtime_cpu.text.streaming import stream_text
-from runtime_cpu.text.tokenizer import BYTE_TOKEN, TokenBytes, load_tokenizer, tokenize
+from runtime_cpu.text.tokenizer import TokenBytes, load_tokenizer, tokenize
 
 if TYPE_CHECKING:
     from runtime_cpu.text.template import ChatTemplate
-
-__all__ = ["BYTE_TOKEN", "Message", "Vocabulary"]
 
 
 @dataclass(frozen=True)

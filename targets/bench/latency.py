@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quant.formats.matrix import Matrix
-from runtime_cpu.backends.kernels import Engine
+from runtime_cpu.backends.engine import Engine
 from runtime_cpu.ir.decoder import Decoder
 from runtime_cpu.model import Model
 from runtime_cpu.native.library import kernels

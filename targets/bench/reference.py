@@ -7,7 +7,7 @@ from itertools import cycle, islice, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_cpu.backends.kernels import Engine
+from runtime_cpu.backends.engine import Engine
 from targets.bench.workload import Feed, Workload
 
 STOCK_TOLERANCE = 0.2  # ONNX Runtime's two paths agree to about 0.04, and gibberish scores above 1

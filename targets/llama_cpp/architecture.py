@@ -1,7 +1,7 @@
 """Describe a model as stock llama.cpp knows it, or refuse what llama.cpp would compute differently."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,7 @@ _QK_NORMS = {"attn_q_norm": "q", "attn_k_norm": "k"}
 _SANDWICH_NORMS = {"attn_norm": "attention", "post_attention_norm": "o", "ffn_norm": "mlp", "post_ffw_norm": "down"}
 
 # What llama.cpp assumes, and no metadata changes.
+_LOADED_BIASES = {"llama": {"q", "k", "v", "o", "gate", "up", "down"}, "qwen2": {"q", "k", "v"}}
 _GEMMA_FULL_ATTENTION_PERIOD = 6
 _GEMMA_27B_BLOCKS = 62
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
@@ -66,9 +67,7 @@ def describe_for_llama_cpp(bundle: Bundle) -> LlamaCppSpec:
     origin = bundle.origin
     if origin is None:
         raise InputError("--target llama.cpp needs the original model: llama.cpp cannot run an hf folder's factors")
-    model_type = origin.transformers_config.model_type
-    _require_support(model_type in _ARCHITECTURE_OF_MODEL_TYPE, f"the model type {model_type!r}")
-    architecture = _ARCHITECTURE_OF_MODEL_TYPE[model_type]
+    architecture = _architecture_of(origin)
     _require_no_padding(origin.config, bundle.decoder.config)
     _require_usual_attention(origin, architecture)
 
@@ -92,6 +91,25 @@ def describe_for_llama_cpp(bundle: Bundle) -> LlamaCppSpec:
         rope_channels=_rope_channels(config),
         interleaved=architecture == "llama",
     )
+
+
+def check_biases(origin: Origin, biased_layers: Sequence[Set[str]]) -> None:
+    """A group's inputs are centred together, so its layers keep their biases only if they all have one."""
+    loaded = _LOADED_BIASES.get(_architecture_of(origin), set())
+    model_type = origin.transformers_config.model_type
+    for index, (block, biased) in enumerate(zip(origin.config.blocks, biased_layers, strict=True)):
+        place = f"in block {index} of this {model_type} model"
+        _require_support(biased <= loaded, f"a bias on {', '.join(sorted(biased - loaded))} {place}")
+        for group in block.groups:
+            having = ", ".join(layer for layer in group.layers if layer in biased)
+            lacking = ", ".join(layer for layer in group.layers if layer not in biased)
+            _require_support(not (having and lacking), f"a bias on {having} but not on {lacking} {place}")
+
+
+def _architecture_of(origin: Origin) -> str:
+    model_type = origin.transformers_config.model_type
+    _require_support(model_type in _ARCHITECTURE_OF_MODEL_TYPE, f"the model type {model_type!r}")
+    return _ARCHITECTURE_OF_MODEL_TYPE[model_type]
 
 
 def _require_support(supported: bool, what: str) -> None:

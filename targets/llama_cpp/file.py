@@ -15,7 +15,7 @@ from runtime_cpu.io.figures import Figures, cached_numbers, describe
 from runtime_cpu.io.llama_cpp_file import FORMAT_VERSION, MANIFEST_KEY, llama_cpp_figures
 from runtime_cpu.io.manifest import Manifest
 from targets.gguf import container
-from targets.llama_cpp.architecture import describe_for_llama_cpp
+from targets.llama_cpp.architecture import check_biases, describe_for_llama_cpp
 from targets.llama_cpp.tensors import entries
 from targets.llama_cpp.tokenizer import general_name, text_differences, tokenizer_metadata
 from targets.replacing import is_untouched_file
@@ -90,5 +90,6 @@ TARGET = Target(
     is_untouched_file,
     CAPABILITIES,
     has_runtime=lambda: find_spec("llama_cpp") is not None,
+    check_biases=check_biases,
     text_differences=text_differences,
 )

@@ -18,6 +18,8 @@ from quant.solvers.ldlq import damp, quantize
 from runtime_cpu import InputError
 from targets.bench.latency import logit_error
 from tests import families, tiny
+from tests.exporter.models.helpers import edit_tensors, read_tensors
+from tests.exporter.models.helpers import logits as original_logits
 from tests.exporter.test_cli import command, figures
 
 needs_extra = pytest.mark.skipif(not find_spec("llama_cpp"), reason="the llama-cpp extra is not installed")
@@ -116,3 +118,42 @@ def test_commands_take_the_file_through_llama_cpp(export, checkpoint, text_file)
     Path(path).write_bytes(Path(path).read_bytes()[:-999])
     with pytest.raises(InputError, match="truncated"):
         runtime_cpu.load(path)
+
+
+def with_biases(folder, variant, modules):
+    """A model whose second block's modules have a bias, as after merging an adapter that has `lora_bias`."""
+    file = families.save(folder, variant) / "model.safetensors"
+    tensors = read_tensors(file)
+    biases = {}
+    for module in modules:
+        rows = len(tensors[f"model.layers.1.{module}.weight"])
+        biases[f"model.layers.1.{module}.bias"] = torch.linspace(-1, 1, rows)
+    edit_tensors(file, biases)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("variant", "modules", "message"),
+    [
+        ("qwen2", ["self_attn.o_proj"], "bias on o in block 1 of this qwen2"),
+        ("qwen3", ["mlp.down_proj"], "bias on down in block 1"),
+        ("gemma3", ["mlp.gate_proj", "mlp.up_proj"], "bias on gate, up in block 1"),
+        ("phi3", ["self_attn.qkv_proj"], "bias on k, q, v in block 1"),
+        ("llama", ["self_attn.q_proj", "self_attn.v_proj"], "bias on q, v but not on k in block 1"),
+    ],
+)
+def test_a_bias_that_would_be_lost_is_refused(export, tmp_path, variant, modules, message):
+    with pytest.raises(InputError, match=message):
+        export(with_biases(tmp_path / "model", variant, modules), target="llama.cpp", bits=8)
+
+
+def test_biases_on_a_whole_group_of_one_block_run_in_llama_cpp(export, tmp_path):
+    model = with_biases(tmp_path / "model", "llama", ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"])
+    ids, logits = stock_logits(export(model, target="llama.cpp", bits=8)["path"], tiny.text(6), tmp_path)
+    assert logit_error(logits, original_logits(model, ids)[-1]) < 0.15
+
+
+def test_a_folder_named_phi3_loads_without_phi3s_tokens(export, tmp_path):
+    model = families.save(tmp_path / "phi3", "phi3")
+    ids, _ = stock_logits(export(model, target="llama.cpp", bits=16)["path"], tiny.text(1), tmp_path)
+    assert ids == tiny.tokenizer().encode(tiny.text(1)).ids

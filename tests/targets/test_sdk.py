@@ -53,8 +53,9 @@ def feed(call, context, ids):
 
 
 def greedy(path, ids, count):
+    """The reply's bytes, which need not be whole characters."""
     model = runtime_cpu.load(path)
-    return "".join(model.vocabulary.stream(model.generate(ids, count, temperature=0))).encode()
+    return b"".join(model.vocabulary.pieces[token] for token in model.generate(ids, count, temperature=0))
 
 
 @pytest.mark.parametrize("variant", ["gemma3", "opt", "phi4-mini"])
@@ -171,7 +172,7 @@ def test_chat_example(sdk, gguf_path):
         pytest.skip("run npm install in examples/chat")
     ids = runtime_cpu.load(gguf_path).encode_chat([{"role": "user", "content": "the naïve 猫"}])
     reply = output_of("node", EXAMPLES / "chat/chat.js", sdk / LIBRARY, gguf_path, "the naïve 猫", 20, 0)
-    assert reply == greedy(gguf_path, ids, 20) + b"\n" != b"\n"
+    assert reply.decode() == greedy(gguf_path, ids, 20).decode(errors="replace") + "\n" != "\n"
 
 
 def test_android_objects_link_for_16_kb_pages(tmp_path):

@@ -31,8 +31,9 @@ typedef struct {
     float temperature;    /* 0 always takes the likeliest token */
     int32_t top_k;        /* 0 for all */
     float top_p;
-    /* Divides the positive logits, and multiplies the negative ones, of the last 64 tokens drawn, as in llama.cpp and
-     * transformers. 1 is off. It must be finite and above 0, and it applies at temperature 0 too. */
+    /* Divides the positive logits, and multiplies the negative ones, of the last 64 tokens fed, the prompt's
+     * included, as in llama.cpp. 1 is off, and so is 0. It must be finite and not negative, and it applies at
+     * temperature 0 too. */
     float repeat_penalty;
 } svdllm_sampling;
 
@@ -75,7 +76,7 @@ void svdllm_seed(svdllm_context *context, uint64_t seed);
 int32_t svdllm_position(const svdllm_context *context);
 /* Keep only the first `position` tokens. */
 svdllm_status svdllm_rewind(svdllm_context *context, int32_t position);
-/* Forget all tokens, fed and drawn. */
+/* Forget all tokens fed. */
 void svdllm_reset(svdllm_context *context);
 
 #pragma GCC visibility pop

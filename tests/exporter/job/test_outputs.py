@@ -86,3 +86,15 @@ def test_a_result_is_set_aside_under_a_name_that_is_free_and_fits(tmp_path):
     (tmp_path / "a.new.gguf").symlink_to("nowhere")
     assert set_aside(tmp_path / "a.gguf", "new", [tmp_path / "a.new1.gguf"]).name == "a.new2.gguf"
     assert len(set_aside(tmp_path / ("é" * 127), "rejected").name.encode()) <= 255
+
+
+@pytest.mark.parametrize("role", ["calibration", "recovery_data"])
+def test_what_lies_in_a_folder_of_data_is_an_input(export, gguf_path, text_file, tmp_path, role):
+    data = tmp_path / "data"
+    (data / "deep").mkdir(parents=True)
+    shutil.copy(text_file, data)
+    model = shutil.copy(gguf_path, data / "deep/model.gguf")
+    (data / "report.html").write_bytes(report_bytes("<p>"))
+    for outputs in ({"output": model}, {"report": data / "report.html"}):
+        with pytest.raises(InputError, match="would destroy the input"):
+            export(overwrite=True, **outputs, **{role: data})
