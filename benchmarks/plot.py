@@ -1,18 +1,16 @@
-"""Draw docs/quality.svg from quality.json: perplexity against file size, beside llama.cpp's.
+"""The plot of perplexity against file size."""
 
-python benchmarks/plot.py
-"""
-
-import json
 from pathlib import Path
 
-import matplotlib.pyplot as plt
+from benchmarks.tables import Table
 
-HERE = Path(__file__).parent
-ORIGINAL = 20.48
-STOCK_FILE = 78.0, 21.33  # from stock_check.py
-# MB and WikiText-2 perplexity. docs/benchmarks.md says how they were measured.
-LLAMA_CPP = {
+type Points = dict[str, tuple[float, float]]
+"""MB and WikiText-2 perplexity, by label."""
+
+# docs/benchmarks.md says how these were measured.
+ORIGINAL_PERPLEXITY = 20.48
+LLAMA_CPP_TARGET: Points = {"--size 78MB": (78.0, 21.33)}
+LLAMA_QUANTIZE: Points = {
     "IQ2_XXS*": (69.7, 38.5),
     "Q4_0*": (77.7, 26.8),
     "IQ2_XXS": (83.8, 34.2),
@@ -21,43 +19,31 @@ LLAMA_CPP = {
     "Q4_K_M": (105.5, 21.3),
 }
 
+_BLUE = "#0b63b6"
+_ORANGE = "#c2571a"
+_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "svdllm", "axes.spines.top": False, "axes.spines.right": False}
 
-def main() -> None:
-    results = {
-        row: (each["MB"], each["wikitext2"]) for row, each in json.loads((HERE / "quality.json").read_text()).items()
-    }
-    sized = {f"--size {row}": results[row] for row in ("42MB", "55MB", "70MB")}
-    plt.rcParams.update(
-        {"svg.fonttype": "none", "svg.hashsalt": "svdllm", "axes.spines.top": False, "axes.spines.right": False}
-    )
-    figure, axes = plt.subplots(figsize=(7.5, 4), layout="constrained")
-    for label, points, style in (
-        ("svdllm-export --size", sized, {"color": "#0b63b6", "marker": "o"}),
-        (
-            "svdllm-export, every layer factored",
-            {"--bits 2": results["2bit"]},
-            {"color": "#0b63b6", "marker": "s", "ls": ""},
-        ),
-        (
-            "svdllm-export --target llama.cpp",
-            {"--size 78MB": STOCK_FILE},
-            {"color": "#0b63b6", "marker": "^", "ls": ""},
-        ),
-        (
-            "llama.cpp with an importance matrix (*: 4-bit embedding)",
-            LLAMA_CPP,
-            {"color": "#c2571a", "marker": "^", "ls": ""},
-        ),
-    ):
-        axes.plot(*zip(*points.values(), strict=True), label=label, **style)
+
+def draw(results: Table, output: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update(_STYLE)
+    figure, axes = pyplot.subplots(figsize=(7.5, 4), layout="constrained")
+
+    def add_series(label: str, points: Points, color: str, style: str) -> None:
+        sizes, perplexities = zip(*points.values(), strict=True)
+        axes.plot(sizes, perplexities, style, label=label, color=color)
         for name, point in points.items():
             axes.annotate(name, point, xytext=(5, 5), textcoords="offset points", fontsize=8)
-    axes.axhline(ORIGINAL, color="gray", linestyle=":", label="the original, 271 MB")
+
+    ours = {name: (row["MB"], row["wikitext2"]) for name, row in results.items()}
+    by_size = {f"--size {name}": ours[name] for name in ("42MB", "55MB", "70MB")}
+    add_series("svdllm-export --size", by_size, _BLUE, "o-")
+    add_series("svdllm-export, every layer factored", {"--bits 2": ours["2bit"]}, _BLUE, "s")
+    add_series("svdllm-export --target llama.cpp", LLAMA_CPP_TARGET, _BLUE, "^")
+    add_series("llama.cpp with an importance matrix (*: 4-bit embedding)", LLAMA_QUANTIZE, _ORANGE, "^")
+    axes.axhline(ORIGINAL_PERPLEXITY, color="gray", linestyle=":", label="the original, 271 MB")
     axes.set(xlabel="File size, MB", ylabel="WikiText-2 perplexity (lower is better)", xlim=(30, 115))
     axes.set_title("SmolLM2-135M-Instruct")
     axes.legend(frameon=True, fontsize=9)
-    figure.savefig(HERE.parent / "docs/quality.svg", metadata={"Date": None, "Creator": None})
-
-
-if __name__ == "__main__":
-    main()
+    figure.savefig(output, metadata={"Date": None, "Creator": None})

@@ -1,15 +1,13 @@
-"""Ask a model twenty everyday questions, and count the replies that end their turn without looping.
+"""A page of a model's replies to everyday questions."""
 
-python benchmarks/replies.py model.gguf > docs/replies.md
-"""
-
-import sys
 from collections import Counter
+from pathlib import Path
 
 import runtime_cpu
 
 MAX_TOKENS = 200
-LOOP_LENGTH, LOOP_REPEATS = 6, 3
+LOOP_LENGTH = 6
+LOOP_REPEATS = 3
 QUESTIONS = [
     "What is the capital of France?",
     "How do I boil an egg?",
@@ -34,28 +32,32 @@ QUESTIONS = [
 ]
 
 
-def loops(tokens: list[int]) -> bool:
-    runs = Counter(tuple(tokens[at : at + LOOP_LENGTH]) for at in range(len(tokens) - LOOP_LENGTH + 1))
+def _loops(tokens: list[int]) -> bool:
+    runs = Counter(tuple(tokens[start : start + LOOP_LENGTH]) for start in range(len(tokens) - LOOP_LENGTH + 1))
     return max(runs.values(), default=0) >= LOOP_REPEATS
 
 
-def main() -> None:
-    model, sections, passed = runtime_cpu.load(sys.argv[1]), [], 0
+def replies_page(file: Path) -> str:
+    model = runtime_cpu.load(file)
+    sections = []
+    passed = 0
     for question in QUESTIONS:
-        tokens = list(model.generate(model.encode_chat([{"role": "user", "content": question}]), MAX_TOKENS, seed=0))
-        faults = ["does not end"] * (len(tokens) == MAX_TOKENS) + ["loops"] * loops(tokens)
-        passed += not faults
+        prompt = model.encode_chat([{"role": "user", "content": question}])
+        tokens = list(model.generate(prompt, MAX_TOKENS, seed=0))
+        faults = []
+        if len(tokens) == MAX_TOKENS:
+            faults.append("does not end")
+        if _loops(tokens):
+            faults.append("loops")
+        if not faults:
+            passed += 1
         verdict = f" ({', '.join(faults)})" if faults else ""
         sections.append(f"**{question}**{verdict}\n\n````text\n{model.decode(tokens)}\n````")
-    print(
-        f"# Sample replies\n\nUnedited output of `python benchmarks/replies.py {sys.argv[1].rpartition('/')[2]}`, "
-        f"with the default sampling and seed 0.\n{passed} of {len(QUESTIONS)} replies end within {MAX_TOKENS} tokens "
-        f"and have no loop, which is any {LOOP_LENGTH} tokens occurring {LOOP_REPEATS} times.\n"
-        "That count says nothing of whether a reply is true.\n",
-        "\n\n".join(sections),
-        sep="\n",
+    introduction = (
+        f"Unedited output of `python -m benchmarks quality replies {file.name}`, "
+        "with the default sampling and seed 0.\n"
+        f"{passed} of {len(QUESTIONS)} replies end within {MAX_TOKENS} tokens and have no loop, "
+        f"which is any {LOOP_LENGTH} tokens occurring {LOOP_REPEATS} times.\n"
+        "That count says nothing of whether a reply is true."
     )
-
-
-if __name__ == "__main__":
-    main()
+    return "\n\n".join(["# Sample replies", introduction, *sections])
