@@ -38,7 +38,7 @@ def export(checkpoint, text_file, tmp_path_factory):
         defaults = {"output": tmp_path_factory.mktemp("export") / "model", "calibration": text_file, "effort": "none"}
         with mock.patch(
             "exporter.evaluate.verification.measure_afresh", return_value={}
-        ):  # a second each; test_cli runs it
+        ):  # a second each; test_commands runs it
             return exporter.export(model, **{**defaults, **options})
 
     return run

@@ -13,7 +13,7 @@ from runtime_cpu.loading import inspect
 from targets.bench.latency import logit_error
 from targets.registry import get_target
 from tests import tiny
-from tests.targets.test_llama_cpp import needs_extra
+from tests.targets.llama_cpp.test_file import needs_extra
 
 STORED, IDS = Path(__file__).with_name("stored"), tiny.token_ids(12)
 

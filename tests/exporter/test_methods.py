@@ -24,7 +24,7 @@ from runtime_cpu.io.gguf_file import read_gguf
 from runtime_cpu.ir.flat_config import FlatConfig
 from targets.bench.latency import logit_error
 from tests import tiny
-from tests.exporter.test_cli import figures
+from tests.programs import figures
 
 
 def residual(method, weight, x, rows=None):

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from exporter.cli.process import as_program
-from tests.exporter.test_cli import command
+from tests.programs import command
 
 SVDLLM = Path(sys.executable).with_name("svdllm")
 

@@ -1,6 +1,8 @@
 """No input, and nothing that we did not write, is accepted as an output."""
 
+import resource
 import shutil
+from collections import namedtuple
 from pathlib import Path
 
 import pytest
@@ -98,3 +100,38 @@ def test_what_lies_in_a_folder_of_data_is_an_input(export, gguf_path, text_file,
     for outputs in ({"output": model}, {"report": data / "report.html"}):
         with pytest.raises(InputError, match="would destroy the input"):
             export(overwrite=True, **outputs, **{role: data})
+
+
+def test_overwrite_replaces_an_export_but_never_another_file(export, gguf_path, tmp_path):
+    path = shutil.copy(gguf_path, tmp_path / "model.gguf")
+    assert export(bits=4, output=path, overwrite=True)["formats"] == {"int4": 28}
+    path.write_text("mine")
+    with pytest.raises(InputError, match="not an earlier gguf export"):
+        export(bits=4, output=path, overwrite=True)
+    assert path.read_text() == "mine"
+
+
+def test_overwrite_replaces_an_export_but_never_another_folder(export, onnx_path, tmp_path):
+    folder = shutil.copytree(onnx_path, tmp_path / "model")
+    assert export(bits=4, target="onnx", output=folder, overwrite=True)["formats"] == {"int4": 28}
+    (folder / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="not an earlier onnx export"):
+        export(bits=4, target="onnx", output=folder, overwrite=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_a_disk_that_is_already_full(refused, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: namedtuple("Usage", "free")(1000))
+    refused("no space in", bits=4)
+
+
+@pytest.mark.parametrize("target", ["gguf", "onnx"])
+def test_a_write_that_fails_halfway_leaves_nothing(export, tmp_path, target):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, before[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            export(bits=16, ratio=0, target=target, output=tmp_path / "model")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not list(tmp_path.iterdir())

@@ -20,7 +20,7 @@ from targets.bench.latency import logit_error
 from tests import families, tiny
 from tests.exporter.models.helpers import edit_tensors, read_tensors
 from tests.exporter.models.helpers import logits as original_logits
-from tests.exporter.test_cli import command, figures
+from tests.programs import command, figures
 
 needs_extra = pytest.mark.skipif(not find_spec("llama_cpp"), reason="the llama-cpp extra is not installed")
 REFUSED = {

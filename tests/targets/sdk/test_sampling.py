@@ -4,7 +4,7 @@ import ctypes
 
 import runtime_cpu
 from tests import tiny
-from tests.targets.test_sdk import call, feed, made, sdk  # noqa: F401
+from tests.targets.sdk.test_library import call, feed, made, sdk  # noqa: F401
 
 
 class Sampling(ctypes.Structure):

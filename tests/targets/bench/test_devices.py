@@ -24,7 +24,9 @@ from targets.bench.transports import DeviceError, Transport, transport
 from targets.bench.workload import Workload
 from targets.gguf import file as gguf
 from tests import tiny
-from tests.exporter.test_cli import command, figures
+from tests.programs import command, figures
+
+TESTS = Path(__file__).parents[2]
 
 BRIEF = ["--prompt", "16", "--generate", "8", "--repeats", "2"]
 
@@ -105,7 +107,7 @@ def test_a_full_disk_and_wrong_logits_are_caught(sshd, gguf_path, monkeypatch):
         full.setattr(remote, "_SPARE_BYTES", 10**18)
         bench(sshd[0], gguf_path)
     device = transport(sshd[0])
-    send, other = device.send, Path(__file__).parent.with_name("stored") / "version1.gguf"
+    send, other = device.send, TESTS / "stored/version1.gguf"
     monkeypatch.setattr(
         device, "send", lambda source, target: send(other if source == Path(gguf_path) else source, target)
     )
@@ -139,9 +141,7 @@ def test_bad_and_unreachable_addresses(gguf_path):
 
 
 def test_adb(gguf_path, tmp_path, monkeypatch):
-    (tmp_path / "adb").write_text(
-        f"#!{sys.executable}\n" + Path(__file__).parent.with_name("adb_stand_in.py").read_text()
-    )
+    (tmp_path / "adb").write_text(f"#!{sys.executable}\n" + (TESTS / "adb_stand_in.py").read_text())
     (tmp_path / "adb").chmod(0o700)
     (device := tmp_path / "device").mkdir()
     monkeypatch.setenv("PATH", str(tmp_path), os.pathsep)

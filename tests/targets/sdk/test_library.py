@@ -17,10 +17,10 @@ from targets.gguf import file as gguf
 from targets.sdk.folder import LIBRARY, build_inputs, cross_compile
 from targets.sdk.platforms import LINUX, PLATFORMS
 from tests import families, tiny
-from tests.exporter.test_cli import command, figures
+from tests.programs import command, figures
 from tests.targets.test_integrity import NOT_FINITE, with_last_number
 
-TESTS = Path(__file__).parents[1]
+TESTS = Path(__file__).parents[2]
 PROMPT = tiny.tokenizer().encode(tiny.text(2)).ids
 EXAMPLES = TESTS.parent / "examples"
 

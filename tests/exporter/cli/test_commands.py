@@ -1,26 +1,12 @@
 """The installed programs, as users run them."""
 
 import json
-import subprocess
-import sys
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 
 import runtime_cpu
-
-
-def command(program, *arguments, **options):
-    return subprocess.run(
-        [Path(sys.executable).with_name(program), *arguments], capture_output=True, text=True, **options
-    )
-
-
-def figures(*arguments):
-    result = command(*arguments, "--json")
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+from tests.programs import command, figures
 
 
 def test_export_prints_its_summary(checkpoint, text_file, tmp_path):
