@@ -1,6 +1,6 @@
 """Count the instructions of each decode loop in the emitted object code, and its cycles by llvm-mca.
 
-    python benchmarks/loops.py [--write] [--check FILE.gguf]
+    python -m benchmarks.loops [--write] [--check FILE.gguf]
 
 Needs llvm-objdump and llvm-mca. --write records the cycles that estimates use. --check estimates this machine from a
 file in the same way, and prints that beside a measurement.
@@ -16,9 +16,9 @@ import tempfile
 from pathlib import Path
 
 import psutil
-from alternate import output_of
 
 import runtime_cpu
+from benchmarks.programs import run
 from quant.formats import FORMATS, STEP_COLUMNS, TILE_ROWS
 from runtime_cpu.io.gguf_file import read_gguf
 from runtime_cpu.native.instruction_sets import INSTRUCTION_SETS, instruction_sets
@@ -41,7 +41,7 @@ def disassembly(isa: str) -> str:
     architecture = INSTRUCTION_SETS[isa].architecture
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(object_code(isa, linux_triple(architecture)))
-        return output_of(tool("llvm-objdump"), "-d", "--no-show-raw-insn", *FEATURES[architecture], file.name)
+        return run(tool("llvm-objdump"), "-d", "--no-show-raw-insn", *FEATURES[architecture], file.name).output
 
 
 def weights_multiplied(loop: list[str]) -> int:

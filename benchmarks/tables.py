@@ -1,6 +1,7 @@
 """Gather figures in alternating runs, keep them in JSON files, and print them as Markdown."""
 
 import json
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import median
@@ -38,5 +39,5 @@ def read_results(path: Path) -> Table:
 
 def record(path: Path, name: str, row: Row) -> None:
     """Several runs may share one file."""
-    with FileLock(path.with_name(f".{path.name}.lock")):
+    with FileLock(Path(tempfile.gettempdir(), f"{path.name}.lock")):
         path.write_text(json.dumps(read_results(path) | {name: row}, indent=1) + "\n")
