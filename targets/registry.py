@@ -1,5 +1,6 @@
 """The table of targets. Each module defines `TARGET`, and is imported only when it is used."""
 
+from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -15,4 +16,8 @@ TARGETS = {
 
 
 def get_target(name: str) -> Target:
-    return import_module(TARGETS[name]).TARGET
+    """One that has no reader in `runtime_cpu.loading` has no runtime."""
+    from runtime_cpu.loading import READERS  # keeps `--help` from importing NumPy and LLVM
+
+    target = import_module(TARGETS[name]).TARGET
+    return target if name in READERS else replace(target, has_runtime=lambda: False)

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from quant.formats import FORMATS
 from quant.formats.matrix import AnyFormat
 from runtime_cpu.io.bundle import Bundle, Origin
+from runtime_cpu.io.figures import Figures
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,15 @@ class Target:
     suffix: str
     """Of the default name of its output."""
     write: Callable[[Bundle, Path], None]
-    predict: Callable[[Bundle], dict[str, Any]]
+    predict: Callable[[Bundle], Figures]
     """What `inspect` will say of the output, `file_bytes` included. It reads only the shapes of the bundle's arrays,
     and refuses a model that the target cannot hold."""
-    replaces: Callable[[Path], bool]
+    replaces: Callable[[Path], bool] = lambda _path: False
     """Whether what is at this path is an earlier output of ours and nothing else, so that `--overwrite` may go on."""
     capabilities: Capabilities = Capabilities()
     has_runtime: Callable[[], bool] = lambda: True
-    """Whether `runtime_cpu.load` opens the output on this machine. If not, it is scored in PyTorch."""
+    """Whether what its reader in `runtime_cpu.loading` needs is installed. An output that has no reader, or no
+    runtime, is scored in PyTorch."""
     check_biases: Callable[[Origin, Sequence[Set[str]]], None] = lambda _origin, _biased_layers: None
     """Refuses an original whose biases the runtime cannot load, given the layers that have one in each block."""
     text_differences: Callable[[Bundle, Path], list[str]] = lambda _bundle, _path: []
