@@ -14,7 +14,7 @@ BATCH = 192
 """Tokens in a step of prefill."""
 DEFAULT_CONTEXT = 8192
 RECENT = 64
-"""Tokens that the repeat penalty remembers."""
+"""How many of the context's last tokens the repeat penalty applies to."""
 SAMPLER_BYTES = 12
 """Of a sampler's memory, for each token of the vocabulary."""
 KEY_BASE = 0x100000001B3
@@ -58,6 +58,19 @@ class TaskKind(IntEnum):
     MERGE_CHUNKS = 6
     ATTEND_TOKENS = 7
     ADD_NORMED = 8
+    SCATTER = 9
+
+
+class Permutation(Record):
+    """Of a `ThinFactor`: which of `width` channels are its `rank` pivots, and which the rest."""
+
+    width: int
+    rank: int
+    rest: Address
+    """int32 [width - rank], rising."""
+    moves: Address
+    """int32 [move_count, 2], rising: a channel and its place among the pivots. Each starts a run of up to 16."""
+    move_count: int
 
 
 class Input(Record):
@@ -75,12 +88,19 @@ class Input(Record):
     epsilon: float
     rotation: Address
     """float32 [odd, odd]: the Hartley factor of the rotation, if there is one."""
+    permutation: Address
+    """For a thin factor: the matrix takes only the rest of the channels, and the pivots go to `pivots`."""
+    pivots: Address
+    """float32 [tokens, rank]"""
+    pivots_stride: int
+    columns: int
+    """How many channels the matrix takes."""
     stage: int
     """While planning: the first stage of its group that can read the source."""
     is_float: bool
     """Whether the result stays float32, rather than being quantized to int8."""
     rows: Address
-    """A batch's results, laid out as `ops.activations` says."""
+    """The results, laid out as `ops.activations` says, unless each thread prepares its own."""
     row_stride: int
 
 
@@ -109,6 +129,21 @@ class Matmul(Record):
     """Whether to add to `out`, rather than overwrite it."""
     stage: int
     """While planning: which stage of its group it runs in."""
+
+
+class Scatter(Record):
+    """The end of a layer whose second factor is thin: put its outputs in order, and add the bias."""
+
+    permutation: Address
+    source: Address
+    """float32 [tokens, width]: the pivots, then the rest."""
+    stride: int
+    bias: Address
+    out: Address
+    out_stride: int
+    accumulate: bool
+    following: Address
+    """The group's next one."""
 
 
 class Embedding(Record):
@@ -229,6 +264,8 @@ class Plan(Record):
     queue: Address
     """The `Matmul`s of the group that is being planned."""
     queued: int
+    scatters: Address
+    """A linked list of that group's `Scatter`s."""
     latent_bytes: int
     """Taken so far by the results of that group's first factors."""
 
@@ -331,7 +368,7 @@ class Sampler(Record):
     memory: Address
     """SAMPLER_BYTES × (vocab + RECENT) bytes, zero at first."""
     drawn: int
-    """How many recent tokens it holds."""
+    """How many of the context's last tokens, at most RECENT, the host has written at the start of `memory` as int32."""
     token: int
     """The result."""
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from runtime_cpu.kernels.dsl.compiler import kernel, switch
+from runtime_cpu.kernels.dsl.compiler import kernel, routine, switch
 from runtime_cpu.kernels.dsl.memory import pointer, prefetch, record
 from runtime_cpu.kernels.formats.base import LINE
 from runtime_cpu.kernels.ops.activations import add_normed, transform, write_row
@@ -10,8 +10,20 @@ from runtime_cpu.kernels.ops.attention import attend_chunk, merge_chunks, window
 from runtime_cpu.kernels.ops.embedding import embed
 from runtime_cpu.kernels.ops.kv_cache import rope_and_cache
 from runtime_cpu.kernels.ops.matmul import multiply
+from runtime_cpu.kernels.ops.permutation import scatter
 from runtime_cpu.kernels.ops.tiles import PREFETCH_BYTES
-from runtime_cpu.kernels.records import CHUNK, Attention, Embedding, Input, Matmul, PostNorm, Step, Task, TaskKind
+from runtime_cpu.kernels.records import (
+    CHUNK,
+    Attention,
+    Embedding,
+    Input,
+    Matmul,
+    PostNorm,
+    Scatter,
+    Step,
+    Task,
+    TaskKind,
+)
 
 
 @kernel
@@ -20,13 +32,22 @@ def _share(task: Task, count: int) -> range:
     return range(count * task.part // task.parts, count * (task.part + 1) // task.parts)
 
 
+@routine
+def _prefetch_start(codes: int) -> None:
+    """A product itself fetches only what lies further on."""
+    for ahead in range(0, PREFETCH_BYTES, LINE):
+        prefetch(pointer(codes, np.uint8), ahead)
+
+
 def _embed(task: Task, step: Step, scratch: int) -> None:
     for token in _share(task, step.tokens):
         embed(record(task.operands, Embedding), token, step.position + token, scratch + step.private, scratch)
 
 
 def _prepare(task: Task, step: Step, scratch: int) -> None:
-    """Write a batch's rows for each `Input`. Neighbours with one source share its transform."""
+    """Write the tokens' rows for each `Input`. Neighbours with one source share its transform."""
+    if step.tokens == 1 and task.upcoming:
+        _prefetch_start(task.upcoming)
     for token in _share(task, step.tokens):
         source = values = 0
         for index in range(task.count):
@@ -34,7 +55,7 @@ def _prepare(task: Task, step: Step, scratch: int) -> None:
             if spec.source != source:
                 source = spec.source
                 values = transform(spec, token, scratch + step.private, scratch)
-            write_row(spec, values, spec.rows + token * spec.row_stride)
+            write_row(spec, token, values, spec.rows + token * spec.row_stride, scratch)
 
 
 def _matmul(task: Task, step: Step, scratch: int) -> None:
@@ -50,8 +71,7 @@ def _prepare_and_matvec(task: Task, step: Step, scratch: int) -> None:
     source = values = prepared = 0
     for index in range(task.count):
         matmul = record(task.operands, Matmul, index)
-        for ahead in range(0, PREFETCH_BYTES, LINE):  # the product itself fetches only what lies further on
-            prefetch(pointer(matmul.codes, np.uint8), ahead)
+        _prefetch_start(matmul.codes)
         spec = record(matmul.input, Input)
         row = private + 4 * spec.width
         if spec.source != source:
@@ -59,7 +79,7 @@ def _prepare_and_matvec(task: Task, step: Step, scratch: int) -> None:
             values = transform(spec, 0, private, scratch)
         if matmul.input != prepared:
             prepared = matmul.input
-            write_row(spec, values, row)
+            write_row(spec, 0, values, row, scratch)
         multiply(matmul, row, 0, 1, scratch)
 
 
@@ -103,6 +123,15 @@ def _add_normed(task: Task, step: Step, _scratch: int) -> None:
         add_normed(record(task.operands, PostNorm), token)
 
 
+def _scatter(task: Task, step: Step, scratch: int) -> None:
+    for token in _share(task, step.tokens):
+        address = task.operands
+        while address:
+            spec = record(address, Scatter)
+            scatter(spec, token, scratch)
+            address = spec.following
+
+
 _TASKS = {
     TaskKind.EMBED: _embed,
     TaskKind.PREPARE: _prepare,
@@ -113,6 +142,7 @@ _TASKS = {
     TaskKind.MERGE_CHUNKS: _merge_chunks,
     TaskKind.ATTEND_TOKENS: _attend_tokens,
     TaskKind.ADD_NORMED: _add_normed,
+    TaskKind.SCATTER: _scatter,
 }
 perform = switch([_TASKS[kind] for kind in TaskKind])
 """perform(task.kind, task, step, the thread's scratch)"""

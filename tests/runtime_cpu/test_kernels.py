@@ -39,6 +39,7 @@ def multiply(isa, matrix, x, bias=None, **preparation):
         source=address(x),
         stride=x.shape[1],
         width=matrix.columns,
+        columns=matrix.columns,
         is_float=matrix.format.is_float,
         rows=address(rows),
         row_stride=row_stride,
@@ -151,7 +152,10 @@ MODELS = {
     "whole, full cache, untied": lambda: tiny.random_bundle("int4", None, tiny.CONFIG.attention.full_cache, tied=False),
     "one cache head": lambda: tiny.random_bundle("f16", cache=CacheShape(1, 48)),
     "mixed": tiny.mixed_bundle,
+    "compact f16": lambda: tiny.compact_bundle("f16"),
+    "compact": lambda: tiny.compact_bundle("trellis2", "int4", "f16", "trellis1.5", "e8p", "trellis2.5", "trellis3"),
 }
+FLOAT_MODELS = ("f16", "one cache head", "compact f16")
 
 
 @every_isa
@@ -160,15 +164,14 @@ def test_model_matches_pytorch_and_decoding_matches_prefill(isa, model):
     decoder, ids = MODELS[model]().decoder, tiny.token_ids(210)
     engine = KernelEngine(decoder, 2, 256, isa)
     together = engine.feed(ids, 0, len(ids))
-    assert logit_error(together, tiny.pytorch_logits(decoder, ids)) < (
-        1e-5 if model in ("f16", "one cache head") else 0.04
-    )
+    assert logit_error(together, tiny.pytorch_logits(decoder, ids)) < (1e-5 if model in FLOAT_MODELS else 0.04)
     assert np.array_equal(np.concatenate([engine.feed([token], at, 1) for at, token in enumerate(ids)]), together)
     assert np.array_equal(engine.feed(ids[70:], 70, 3), together[-3:])
 
 
-def test_results_do_not_depend_on_threads_or_instruction_set():
-    decoder, ids = tiny.mixed_bundle().decoder, tiny.token_ids(150)
+@pytest.mark.parametrize("model", ["mixed", "compact"])
+def test_results_do_not_depend_on_threads_or_instruction_set(model):
+    decoder, ids = MODELS[model]().decoder, tiny.token_ids(150)
 
     def logits(isa, threads):
         engine = KernelEngine(decoder, threads, 256, isa)

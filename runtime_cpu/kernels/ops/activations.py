@@ -7,7 +7,7 @@ step's planes. Their header holds half the quantization step (float32) and their
 import numpy as np
 
 from runtime_cpu.kernels.dsl.compiler import kernel, routine
-from runtime_cpu.kernels.dsl.memory import Ptr, copy, pointer, store
+from runtime_cpu.kernels.dsl.memory import Ptr, copy, pointer, record, store
 from runtime_cpu.kernels.dsl.vector import Vec, convert, lane, multiply_add, shuffle, view
 from runtime_cpu.kernels.formats.float16 import load_halves
 from runtime_cpu.kernels.ops.floats import (
@@ -22,8 +22,9 @@ from runtime_cpu.kernels.ops.floats import (
     maximum,
     sum_of_lanes,
 )
+from runtime_cpu.kernels.ops.permutation import split
 from runtime_cpu.kernels.ops.rotation import rotate
-from runtime_cpu.kernels.records import Activation, Input, PostNorm
+from runtime_cpu.kernels.records import Activation, Input, Permutation, PostNorm
 
 HEADER_BYTES = 64
 
@@ -86,12 +87,16 @@ def _quantize(x: Ptr, width: int, row: int) -> None:
 
 
 @routine
-def write_row(spec: Input, values: int, row: int) -> None:
+def write_row(spec: Input, token: int, values: int, row: int, scratch: int) -> None:
     """From the floats that `transform` gave."""
+    if spec.permutation:
+        pivots = pointer(spec.pivots, np.float32) + token * spec.pivots_stride
+        split(record(spec.permutation, Permutation), pointer(values, np.float32), pivots, pointer(scratch, np.float32))
+        values = scratch
     if spec.is_float:
-        copy(row + HEADER_BYTES, values, 4 * spec.width)
+        copy(row + HEADER_BYTES, values, 4 * spec.columns)
     else:
-        _quantize(pointer(values, np.float32), spec.width, row)
+        _quantize(pointer(values, np.float32), spec.columns, row)
 
 
 @routine

@@ -18,7 +18,7 @@ from runtime_cpu.kernels.dsl.compiler import ensure, routine
 from runtime_cpu.kernels.dsl.memory import Ptr, pointer, record
 from runtime_cpu.kernels.dsl.vector import lane
 from runtime_cpu.kernels.ops.floats import LANES, exp, floats, largest_lane, load, smaller, sum_of_lanes
-from runtime_cpu.kernels.records import RECENT, SAMPLER, Status
+from runtime_cpu.kernels.records import RECENT, Sampler, Status
 
 _ARGUMENT = int(Status.ARGUMENT)
 _NOT_FINITE = int(Status.NOT_FINITE)
@@ -100,7 +100,7 @@ def _draw(scores: Ptr, size: int, temperature: float, top_p: float, uniform: flo
 
 
 def sample(address: int, logits_address: int) -> None:
-    sampler = record(address, SAMPLER)
+    sampler = record(address, Sampler)
     vocab = sampler.vocab
     temperature = sampler.temperature
     penalty = sampler.repeat_penalty

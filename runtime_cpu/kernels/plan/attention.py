@@ -8,7 +8,7 @@ from runtime_cpu.kernels.dsl.memory import address_of, pointer, record
 from runtime_cpu.kernels.ops.floats import LANES, greater, smaller
 from runtime_cpu.kernels.plan.directory import find, integer_at, required
 from runtime_cpu.kernels.plan.inputs import plain_input, residual_input, transformed_input
-from runtime_cpu.kernels.plan.linear import plan_residual_update, queue_linear
+from runtime_cpu.kernels.plan.linear import plan_residual_update, queue_linear, queue_thin_input
 from runtime_cpu.kernels.plan.matmuls import flush_matmuls, keep_tiles, queue_matmul
 from runtime_cpu.kernels.plan.memory import (
     Purpose,
@@ -66,10 +66,11 @@ def _plan_qkv(plan: Plan, block: int, spec: Attention) -> None:
         spec.epsilon = engine.head_norm_epsilon
     spec.qkv = buffer(plan, Purpose.PROJECTED, queries + keys + values)
     spec.qkv_stride = stride_of(queries + keys + values)
-    normed = residual_input(plan, child(block, "attention"))
-    queue_linear(plan, child(block, "q"), queries, normed, spec.qkv, spec.qkv_stride)
-    queue_linear(plan, child(block, "k"), keys, normed, spec.qkv + 4 * queries, spec.qkv_stride)
-    queue_linear(plan, child(block, "v"), values, normed, spec.qkv + 4 * (queries + keys), spec.qkv_stride)
+    group = child(block, "attention")
+    x = queue_thin_input(plan, group, residual_input(plan, group))
+    queue_linear(plan, child(block, "q"), queries, x, spec.qkv, spec.qkv_stride)
+    queue_linear(plan, child(block, "k"), keys, x, spec.qkv + 4 * queries, spec.qkv_stride)
+    queue_linear(plan, child(block, "v"), values, x, spec.qkv + 4 * (queries + keys), spec.qkv_stride)
     flush_matmuls(plan)
 
 
@@ -133,8 +134,9 @@ def plan_attention(plan: Plan, block: int, index: int, rope: int) -> None:
     _plan_softmax(plan, spec)
     if is_low_rank:
         _plan_expansion(plan, block, spec, attended, stride_of(width))
-    heads = transformed_input(plan, child(block, "attended"), attended, stride_of(width), width)
-    plan_residual_update(plan, child(block, "o"), heads)
+    group = child(block, "attended")
+    heads = transformed_input(plan, group, attended, stride_of(width), width)
+    plan_residual_update(plan, child(block, "o"), queue_thin_input(plan, group, heads))
 
 
 @fallible

@@ -90,7 +90,7 @@ def read_matrix(engine: Engine, name: int, rows: int, columns: int, matrix: Matm
     for index in range(len(_FORMATS)):
         stored = _FORMATS[index]
         matrix.format = index
-        matrix.is_float = stored.is_float
+        matrix.is_float = stored.is_float != 0
         matrix.tile_bytes = matrix.steps * stored.step_bytes
         codes_name = extend(name, stored.suffix_multiplier, stored.suffix_addend)
         matrix.codes = optional(engine, codes_name, matrix.tiles * matrix.tile_bytes)

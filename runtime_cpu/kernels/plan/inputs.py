@@ -54,6 +54,7 @@ def plain_input(plan: Plan, source: int, stride: int, width: int) -> Input:
     spec.source = source
     spec.stride = stride
     spec.width = width
+    spec.columns = width
     return spec
 
 

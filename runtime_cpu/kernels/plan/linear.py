@@ -1,16 +1,21 @@
-"""Plan linear layers. A layer is a sum of segments, each of which is two factors or one whole matrix."""
+"""Plan linear layers.
+
+A layer is a sum of segments, each of which is two factors or one whole matrix. With compact factors it is one matrix B,
+and a thin factor A either before it, which its group shares, or after it.
+"""
 
 from runtime_cpu.ir.validation import MAX_SEGMENTS
-from runtime_cpu.kernels.dsl.compiler import ensure, fallible
+from runtime_cpu.kernels.dsl.compiler import fallible
 from runtime_cpu.kernels.dsl.memory import address_of, record, size_of
 from runtime_cpu.kernels.ops.floats import greater
 from runtime_cpu.kernels.plan.directory import optional, required, rows_of
 from runtime_cpu.kernels.plan.inputs import plain_input
 from runtime_cpu.kernels.plan.matmuls import flush_matmuls, queue_matmul
-from runtime_cpu.kernels.plan.memory import Purpose, allocate, buffer, latent_buffer, stride_of
+from runtime_cpu.kernels.plan.memory import Purpose, allocate, buffer, latent_buffer, reserve_scratch, stride_of
 from runtime_cpu.kernels.plan.names import child, numbered
+from runtime_cpu.kernels.plan.permutation import read_permutation
 from runtime_cpu.kernels.plan.stages import add_stage_over_tokens
-from runtime_cpu.kernels.records import Engine, Input, Matmul, Plan, PostNorm, Status, TaskKind
+from runtime_cpu.kernels.records import Engine, Input, Matmul, Permutation, Plan, PostNorm, Scatter, TaskKind
 
 
 @fallible
@@ -36,21 +41,79 @@ def _queue_segment(plan: Plan, name: int, rows: int, spec: Input, out: int, out_
 
 
 @fallible
+def _queue_segments(plan: Plan, name: int, rows: int, spec: Input, out: int, out_stride: int) -> Matmul:
+    """Segments add to the same output, so each has a stage of its own. Returns the product that writes it first."""
+    engine = record(plan.engine, Engine)
+    first = _queue_segment(plan, numbered(name, 0), rows, spec, out, out_stride)
+    stage = first.stage
+    for index in range(1, MAX_SEGMENTS):
+        segment = numbered(name, index)
+        if not rows_of(engine, numbered(segment, 0)):
+            break
+        matmul = _queue_segment(plan, segment, rows, spec, out, out_stride)
+        stage = greater(matmul.stage, stage + 1)
+        matmul.stage = stage
+        matmul.accumulate = True
+    return first
+
+
+@fallible
+def queue_thin_input(plan: Plan, group: int, x: Input) -> Input:
+    """What the named group's layers read: z = x[pivots] + A x[rest] if it has a thin factor, and otherwise x."""
+    thin = child(group, "thin")
+    x.permutation = read_permutation(record(plan.engine, Engine), thin, x.width)
+    if not x.permutation:
+        return x
+    rank = record(x.permutation, Permutation).rank
+    z = plain_input(plan, latent_buffer(plan, rank), stride_of(rank), rank)
+    x.columns = x.width - rank
+    x.pivots = z.source
+    x.pivots_stride = z.stride
+    matmul = _queue_factor(plan, thin, rank, x, z.source, z.stride)
+    matmul.accumulate = True
+    z.stage = matmul.stage + 1
+    return z
+
+
+@fallible
+def _queue_thin_output(plan: Plan, name: int, permutation: Permutation, x: Input, out: int, out_stride: int) -> Scatter:
+    """z = B x and A z, side by side in one buffer, from which a scatter takes them to `out`."""
+    engine = record(plan.engine, Engine)
+    rows = permutation.width
+    rank = permutation.rank
+    z = plain_input(plan, latent_buffer(plan, rows), stride_of(rows), rank)
+    z.stage = _queue_factor(plan, child(name, "0.0"), rank, x, z.source, z.stride).stage + 1
+    _queue_factor(plan, child(name, "thin"), rows - rank, z, z.source + 4 * rank, z.stride)
+    scatter = record(allocate(engine, size_of(Scatter)), Scatter)
+    scatter.permutation = address_of(permutation)
+    scatter.source = z.source
+    scatter.stride = z.stride
+    scatter.out = out
+    scatter.out_stride = out_stride
+    scatter.following = plan.scatters
+    plan.scatters = address_of(scatter)
+    reserve_scratch(engine, 4 * stride_of(rows), 0)
+    return scatter
+
+
+@fallible
 def queue_linear(plan: Plan, name: int, rows: int, spec: Input, out: int, out_stride: int) -> None:
     """Write the named layer's outputs to `out`, or where that is the residual, add them to it."""
     engine = record(plan.engine, Engine)
-    free_stage = 0  # segments add to the same output, so each has a stage of its own
-    for index in range(MAX_SEGMENTS):
-        segment = numbered(name, index)
-        if not rows_of(engine, numbered(segment, 0)):
-            ensure(index > 0, Status.DAMAGED)
-            break
-        last = _queue_segment(plan, segment, rows, spec, out, out_stride)
-        last.accumulate = index > 0 or out == plan.hidden
-        last.stage = greater(last.stage, free_stage)
-        free_stage = last.stage + 1
-        if index == 0:
-            last.bias = optional(engine, child(name, "bias"), 2 * rows)
+    bias = optional(engine, child(name, "bias"), 2 * rows)
+    accumulate = out == plan.hidden
+    if spec.stage > 0:  # after the group's thin factor; any further factors stay unread, so the file is refused
+        matmul = _queue_factor(plan, child(name, "0.0"), rows, spec, out, out_stride)
+    else:
+        permutation = read_permutation(engine, child(name, "thin"), rows)
+        if permutation:
+            scatter = _queue_thin_output(plan, name, record(permutation, Permutation), spec, out, out_stride)
+            scatter.bias = bias
+            scatter.accumulate = accumulate
+            return
+        matmul = _queue_segments(plan, name, rows, spec, out, out_stride)
+    matmul.bias = bias
+    matmul.accumulate = accumulate
 
 
 @fallible

@@ -16,6 +16,7 @@ from runtime_cpu.kernels.records import Engine, Input, Matmul, Plan, TaskKind
 MAX_TASKS_PER_THREAD = 4
 """In one stage. With several each, fast cores take more of them."""
 _DECODE_TASK_BYTES = 1 << 20  # a thread gets another task for each so many bytes of codes
+_UNSHARED_BYTES = 12 << 10  # in decoding, one thread reads so many in about the time that sharing them out takes
 
 
 @fallible
@@ -23,7 +24,7 @@ def queue_matmul(plan: Plan, name: int, rows: int, spec: Input, out: int, out_st
     """The named matrix times an input, as soon as that is ready. The caller may change it until `flush_matmuls`."""
     matmul = record(plan.queue, Matmul, plan.queued)
     plan.queued += 1
-    read_matrix(record(plan.engine, Engine), name, rows, spec.width, matmul)
+    read_matrix(record(plan.engine, Engine), name, rows, spec.columns, matmul)
     matmul.input = address_of(spec)
     matmul.bias = 0
     matmul.out = out
@@ -57,11 +58,13 @@ def _index_of_input(inputs: int, count: int, matmul: Matmul) -> int:
 
 
 @fallible
-def _plan_inputs(plan: Plan, stage: int) -> None:
-    """Give each distinct input of the stage a record of its own. For a batch, add the stage that prepares them."""
+def _plan_inputs(plan: Plan, stage: int) -> bool:
+    """Give each distinct input of the stage a record of its own. Returns whether they got a stage that prepares them:
+    a batch needs one, and so do pivots, which must be written just once."""
     engine = record(plan.engine, Engine)
     inputs = allocate(engine, plan.queued * size_of(Input))
     count = rows_bytes = 0
+    is_prepared = plan.tokens > 1
     for queued in range(plan.queued):
         matmul = record(plan.queue, Matmul, queued)
         if matmul.stage != stage:
@@ -72,16 +75,19 @@ def _plan_inputs(plan: Plan, stage: int) -> None:
             count += 1
             copy(address_of(spec), matmul.input, size_of(Input))
             spec.is_float = matmul.is_float
-            spec.row_stride = HEADER_BYTES + round_up(spec.width * (4 if spec.is_float else 1), LINE)
+            spec.row_stride = HEADER_BYTES + round_up(spec.columns * (4 if spec.is_float else 1), LINE)
             spec.rows = rows_bytes  # an offset, until the buffer is known
             rows_bytes += (plan.tokens + SPARE_ROWS) * spec.row_stride
             reserve_scratch(engine, PANEL_AT + PANEL_COLUMN_BYTES * spec.width, 4 * spec.width + spec.row_stride)
         matmul.input = address_of(spec)
-    if plan.tokens > 1 and count:
+        if spec.permutation:
+            is_prepared = True
+    if is_prepared and count:
         rows = shared_bytes(plan, Purpose.ROWS, rows_bytes)
         for index in range(count):
             record(inputs, Input, index).rows += rows
         add_stage_over_tokens(plan, TaskKind.PREPARE, inputs, count)
+    return is_prepared
 
 
 @kernel
@@ -91,6 +97,8 @@ def _task_count(plan: Plan, stage_bytes: int) -> int:
         return 1
     if plan.tokens > 1:
         return threads * MAX_TASKS_PER_THREAD
+    if stage_bytes <= _UNSHARED_BYTES:
+        return 1
     return threads * smaller(greater(stage_bytes // (threads * _DECODE_TASK_BYTES), 1), MAX_TASKS_PER_THREAD)
 
 
@@ -104,7 +112,7 @@ def _tile_near(matmul: Matmul, offset: int, unit: int) -> int:
 
 
 @fallible
-def _share_out(plan: Plan, stage: int) -> None:
+def _share_out(plan: Plan, stage: int, is_prepared: bool) -> None:
     """Lay the stage's codes end to end, and cut them into tasks of about equal bytes."""
     stage_bytes = 0
     for queued in range(plan.queued):
@@ -112,7 +120,7 @@ def _share_out(plan: Plan, stage: int) -> None:
         if matmul.stage == stage:
             stage_bytes += matmul.tiles * matmul.tile_bytes
     tasks = _task_count(plan, stage_bytes)
-    kind = TaskKind.PREPARE_AND_MATVEC if plan.tokens == 1 else TaskKind.MATMUL
+    kind = TaskKind.MATMUL if is_prepared else TaskKind.PREPARE_AND_MATVEC
     unit = 1 if plan.tokens == 1 else 2
     pieces = allocate(record(plan.engine, Engine), (plan.queued + tasks) * size_of(Matmul))
     first_task = plan.count
@@ -138,12 +146,15 @@ def _share_out(plan: Plan, stage: int) -> None:
 
 @fallible
 def flush_matmuls(plan: Plan) -> None:
-    """Add the stages of all the queued products."""
+    """Add the stages of all the queued products, and then of their scatters."""
     stages = 0
     for queued in range(plan.queued):
         stages = greater(stages, record(plan.queue, Matmul, queued).stage + 1)
     for stage in range(stages):
-        _plan_inputs(plan, stage)
-        _share_out(plan, stage)
+        is_prepared = _plan_inputs(plan, stage)
+        _share_out(plan, stage, is_prepared)
+    if plan.scatters:
+        add_stage_over_tokens(plan, TaskKind.SCATTER, plan.scatters, 1)
     plan.queued = 0
+    plan.scatters = 0
     plan.latent_bytes = 0

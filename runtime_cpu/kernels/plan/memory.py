@@ -22,7 +22,7 @@ class Purpose(IntEnum):
     LATENTS = 2
     """Between a layer's factors."""
     ROWS = 3
-    """A batch's prepared inputs."""
+    """Prepared inputs."""
     QUERIES = 4
     PARTIALS = 5
     LOW_RANK_VALUES = 6
@@ -42,7 +42,8 @@ def round_up(count: int, unit: int) -> int:
 
 @kernel
 def stride_of(width: int) -> int:
-    """Of a buffer's rows. A power of two apart, they would fall in the same cache sets."""
+    """Of a buffer's rows. A power of two apart, they would fall in the same cache sets. A permutation's moves also
+    need the padding."""
     return width + LANES
 
 

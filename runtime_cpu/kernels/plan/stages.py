@@ -36,12 +36,16 @@ def join_stages(plan: Plan, first_task: int) -> None:
 
 @routine
 def mark_upcoming_weights(plan: Plan) -> None:
-    """A thread that has to wait is likely to get the last task of the next product that is shared."""
-    upcoming = latest_weights = 0
-    for index in range(plan.count - 1, -1, -1):
-        task = record(plan.tasks, Task, index)
-        if task.part == task.parts - 1:
-            upcoming = latest_weights
-            if task.parts > 1 and (task.kind == TaskKind.MATMUL or task.kind == TaskKind.PREPARE_AND_MATVEC):
-                latest_weights = record(task.operands, Matmul).codes
-        task.upcoming = upcoming
+    """A thread that has to wait is likely to get the last task of the next product that is shared. One that runs a
+    stage alone goes straight on to the next product."""
+    next_weights = next_shared_weights = 0
+    stop = plan.count
+    while stop:  # stage by stage, backwards
+        last = record(plan.tasks, Task, stop - 1)
+        for index in range(stop - last.parts, stop):
+            record(plan.tasks, Task, index).upcoming = next_shared_weights if last.parts > 1 else next_weights
+        if last.kind == TaskKind.MATMUL or last.kind == TaskKind.PREPARE_AND_MATVEC:
+            next_weights = record(last.operands, Matmul).codes
+            if last.parts > 1:
+                next_shared_weights = next_weights
+        stop -= last.parts
