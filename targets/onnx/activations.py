@@ -6,12 +6,12 @@ factor), so the correction adds no node to a token's path. The weight is chosen 
 as the others, since they are rounded to int8 together.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from quant.formats.rotation import kronecker_factors
-from targets.onnx.codes import Container
+from targets.onnx.container import Container
 from targets.onnx.graph import Graph, Value
 
 _EXTRA_WEIGHT = -2  # fits every container
@@ -64,3 +64,18 @@ class GroupInput:
         x = graph("MatMul", left, x)
         x = graph("Reshape", x, [0, 0, -1])
         return Activation(x, self.width, len(inner), _EXTRA_WEIGHT) if with_sum else Activation(x, self.width)
+
+
+@dataclass(frozen=True)
+class SummedInput:
+    """What a group of quantized layers reads, where that comes with ½ Σx."""
+
+    graph: Graph
+    summed: Activation
+
+    def activation(self, container: Container | None) -> Activation:
+        """A matrix that needs no sum multiplies the extra inputs by 0."""
+        return self.summed if container and container.halved else replace(self.summed, extra_weight=0)
+
+
+type LayerInput = GroupInput | SummedInput

@@ -13,7 +13,8 @@ from runtime_cpu.ir.config import AttentionConfig, CacheShape, Config, Rope
 from runtime_cpu.ir.decoder import Attention, Block, LowRankCache
 from targets.onnx.activations import GroupInput
 from targets.onnx.graph import Graph, Value
-from targets.onnx.products import gather_rows, linears
+from targets.onnx.linears import linears
+from targets.onnx.products import gather_rows
 
 type CosSin = tuple[Value, Value]
 """Of RoPE's angles, each [batch, tokens, pairs]."""
@@ -79,7 +80,7 @@ def attention(x: GroupInput, config: AttentionConfig, weights: Attention, index:
     low_rank = weights.low_rank_cache
     cache = low_rank.shape if low_rank else config.full_cache
 
-    queries, keys, values = linears(x, [weights.qkv.linears[name] for name in ("q", "k", "v")])
+    queries, keys, values = linears(x, weights.qkv)
     if config.qk_norm:
         queries = _normalize_heads(graph, queries, weights.qkv.norms["q"], config.qk_norm_epsilon)
         keys = _normalize_heads(graph, keys, weights.qkv.norms["k"], config.qk_norm_epsilon)

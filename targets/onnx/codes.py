@@ -82,12 +82,25 @@ class Codes:
         self.container = Container.of(number_format)
         self.expanded = _EXPANDERS.get(number_format.kernel, GroupCodes)(graph, matrix, number_format).expanded
 
+    def _byte_values(self) -> NDArray:
+        """Level - zero of the weights that each container byte holds: [256, 8 / bits]."""
+        container = self.container
+        stored = np.arange(256)[:, None] >> np.arange(0, 8, container.bits) & 2**container.bits - 1
+        return (stored - container.zero + container.halved / 2) * container.unit
+
+    def expanded_into(self, container: Container) -> Value:
+        """All rows as `expanded` gives them, in their own container or in its `widened()`."""
+        graph = self._graph
+        if container == self.container:
+            return self.expanded()
+        table = graph.constant(self._byte_values() / container.unit + container.zero, np.uint8)
+        widened = graph("Gather", table, graph.cast(self.expanded(), DataType.INT32))
+        return graph("Reshape", widened, [0, 0, GROUP])
+
     def rows_as_floats(self, rows: Value) -> Value:
         """Level - zero of the given rows [batch, tokens], as [batch, tokens, columns]."""
         graph = self._graph
-        container = self.container
-        stored = np.arange(256)[:, None] >> np.arange(0, 8, container.bits) & 2**container.bits - 1
-        table = graph.constant((stored - container.zero + container.halved / 2) * container.unit, np.float32)
+        table = graph.constant(self._byte_values(), np.float32)
         return graph("Reshape", graph("Gather", table, graph.cast(self.expanded(rows), DataType.INT32)), [0, 0, -1])
 
 

@@ -28,5 +28,10 @@ class Container:
     def zero(self) -> int:
         return 2 ** (self.bits - 1)
 
+    def widened(self) -> Container:
+        """For a halved container, one of 8 bits that holds the same weights exactly and needs no sum."""
+        zero_level = self.zero - 0.5 - self.lift
+        return Container(8, self.unit / 2, round(128 - 2 * zero_level), halved=False)
+
     def stored(self, levels: Bytes) -> Bytes:
         return levels * round(1 / self.unit) + self.lift

@@ -1,5 +1,6 @@
 """The decoder as an ONNX graph, with the inputs and outputs that ONNX Runtime GenAI expects."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -11,7 +12,8 @@ from targets.onnx.activations import GroupInput
 from targets.onnx.attention import attention, positions_of_blocks
 from targets.onnx.feed_forward import feed_forward
 from targets.onnx.graph import Graph, Value
-from targets.onnx.products import gather_rows, linears
+from targets.onnx.linears import linears
+from targets.onnx.products import gather_rows
 
 _END = 2**62
 """A slice's end, past any axis's."""
@@ -41,21 +43,24 @@ def build(decoder: Decoder) -> Graph:
 
 
 class _Residual:
-    """The residual stream, held as `_hidden + _update` because the next norm's node does the addition."""
+    """The residual stream, held as `_hidden + _update + _bias` because the next norm's node does the addition."""
 
     def __init__(self, graph: Graph, decoder: Decoder, embeddings: Value) -> None:
         self._graph = graph
         self._config = decoder.config
         self._hidden = embeddings
         self._update = graph("Sub", embeddings, embeddings)
+        self._bias: Value | None = None
 
     def normalize(self, transform: InputTransform) -> GroupInput:
         """The input of a block's part, or of the head."""
         graph = self._graph
         config = self._config
         operator = "SkipLayerNormalization" if config.layer_norm else "SkipSimplifiedLayerNormalization"
-        gain = graph.floats(transform.gain)
-        outputs = graph.node(operator, self._hidden, self._update, gain, outputs=4, epsilon=config.norm_epsilon)
+        inputs: list[Value | None] = [self._hidden, self._update, graph.floats(transform.gain)]
+        if self._bias:
+            inputs += [None, self._bias] if config.layer_norm else [self._bias]  # None for LayerNorm's own bias
+        outputs = graph.node(operator, *inputs, outputs=4, epsilon=config.norm_epsilon)
         normalized, mean, inverse_deviation, self._hidden = outputs
         mean.name = inverse_deviation.name = ""  # how ONNX marks an output as unwanted
         return GroupInput(graph, normalized, config.hidden, transform.rotated)
@@ -64,7 +69,11 @@ class _Residual:
         """Add the output of a part's last layer, after its own norm if it has one. `x` has the group's gain already."""
         graph = self._graph
         [(name, layer)] = group.linears.items()
-        [update] = linears(GroupInput(graph, x, len(group.transform.gain), group.transform.rotated), [layer])
+        self._bias = None
+        if layer.thin and layer.bias is not None and name not in group.norms:  # no product can add this bias
+            self._bias = graph.floats(layer.bias)
+            group = replace(group, linears={name: replace(layer, bias=None)})
+        [update] = linears(GroupInput(graph, x, len(group.transform.gain), group.transform.rotated), group)
         if name in group.norms:
             weight = graph.floats(group.norms[name])
             update = graph("RMSNormalization", update, weight, epsilon=self._config.norm_epsilon)
@@ -99,8 +108,9 @@ def _head(graph: Graph, decoder: Decoder, residual: _Residual) -> None:
     """Logits of the last position and, only when asked, of some before it."""
     earlier_count = graph.input(EARLIER_COUNT, DataType.INT64, [1], default=np.zeros(1, np.int64))
     residual.keep_from(graph("Sub", -1, earlier_count))
-    bands = [Linear(((band,),)) for band in decoder.head or decoder.embedding]
-    logits = graph.concat(linears(residual.normalize(decoder.head_transform), bands), -1)
+    bands = {str(index): Linear(((band,),)) for index, band in enumerate(decoder.head or decoder.embedding)}
+    x = residual.normalize(decoder.head_transform)
+    logits = graph.concat(linears(x, LinearGroup(decoder.head_transform, bands)), -1)
     if decoder.head_bias is not None:
         logits = graph("Add", logits, graph.floats(decoder.head_bias))
     vocab = decoder.config.vocab

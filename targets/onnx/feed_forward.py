@@ -4,20 +4,19 @@ from runtime_cpu.ir.config import FeedForwardConfig
 from runtime_cpu.ir.decoder import FeedForward
 from targets.onnx.activations import GroupInput
 from targets.onnx.graph import Value
-from targets.onnx.products import linears
+from targets.onnx.linears import linears
 
 
 def feed_forward(x: GroupInput, config: FeedForwardConfig, weights: FeedForward) -> Value:
     """The input of layer `down`, times its gain: [batch, tokens, width]."""
     graph = x.graph
-    layers = weights.gate_up.linears
     gain = graph.floats(weights.down.transform.gain)
     if not config.gated:
-        [up] = linears(x, [layers["up"]])
+        [up] = linears(x, weights.gate_up)
         return graph("Mul", graph("Relu", up), gain)
 
     # A gated output is linear in `up`, so the gain joins that layer's scales and costs no node.
-    gate, up = linears(x, [layers["gate"], layers["up"]], last_gain=gain)
+    gate, up = linears(x, weights.gate_up, last_gain=gain)
     if config.activation == "silu":
         return graph("Mul", graph("QuickGelu", gate, alpha=1.0), up)  # with α = 1, QuickGelu is SiLU
     return graph("Mul", graph("Gelu", gate, approximate="tanh"), up)

@@ -1,4 +1,4 @@
-"""Linear layers as MatMulNBits nodes, or as MatMul where the weights are float16, and look-ups of a matrix's rows."""
+"""Matrix products as MatMulNBits nodes, or as MatMul where the weights are float16, and look-ups of a matrix's rows."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from onnx_ir import DataType
 
 from quant.formats import grid
+from quant.formats.base import GROUP
 from quant.formats.matrix import Matrix, round_up
-from runtime_cpu.ir.decoder import Linear
-from targets.onnx.activations import Activation, GroupInput
-from targets.onnx.codes import Container, stored_codes, stored_halves, stored_scales
+from targets.onnx.activations import Activation, GroupInput, LayerInput
+from targets.onnx.codes import stored_codes, stored_halves, stored_scales
+from targets.onnx.container import Container
 from targets.onnx.graph import Graph, Value
 
 _BLOCK_SIZE = 64
@@ -21,7 +22,7 @@ _SUM_BITS = 8  # how precisely extra rows of a first factor give the sum of its 
 
 
 @dataclass(frozen=True, eq=False)
-class _Product:
+class Product:
     """gain ⊙ (matrix @ x + bias)."""
 
     matrix: Matrix
@@ -48,13 +49,17 @@ class _Product:
 
 
 @dataclass(frozen=True)
-class _Rows:
+class Rows:
     """Container bytes [count, columns / 8, bits], scales [count, 1] and a bias."""
 
     codes: Value
     scales: Value
     count: int
     bias: Value | None = None
+
+
+def container_of(matrix: Matrix) -> Container | None:
+    return None if matrix.format.is_float else Container.of(matrix.format)
 
 
 def gather_rows(graph: Graph, matrix: Matrix, ids: Value) -> Value:
@@ -66,74 +71,40 @@ def gather_rows(graph: Graph, matrix: Matrix, ids: Value) -> Value:
     return graph("Mul", values, graph("Gather", stored_scales(graph, matrix), ids))
 
 
-def linears(x: GroupInput, layers: Sequence[Linear], last_gain: Value | None = None) -> list[Value]:
-    """The outputs of layers that read one input. `last_gain` multiplies the last of them."""
-    graph = x.graph
-    gains = [*(None for _ in layers[:-1]), last_gain]
-    segments_of_layers = [_segments(layer, gain) for layer, gain in zip(layers, gains, strict=True)]
-    first_products = [segment[0] for segments in segments_of_layers for segment in segments]
-    first_outputs = _shared_input_products(x, first_products)
-
-    outputs = []
-    for segments in segments_of_layers:
-        parts = []
-        for first, *second in segments:
-            part = first_outputs[first]
-            if second:
-                [part] = _stacked_products(graph, part, second)
-            parts.append(part.value)
-        outputs.append(graph("Sum", *parts) if len(parts) > 1 else parts[0])
-    return outputs
-
-
-def _segments(layer: Linear, gain: Value | None) -> list[list[_Product]]:
-    """The products of each segment, first to last. The first segment adds the bias."""
-    segments = []
-    for index, (*first_factors, last) in enumerate(layer.segments):
-        products = [_Product(factor, next_container=_container(last)) for factor in first_factors]
-        bias = layer.bias if index == 0 else None
-        segments.append([*products, _Product(last, bias, gain)])
-    return segments
-
-
-def _container(matrix: Matrix) -> Container | None:
-    return None if matrix.format.is_float else Container.of(matrix.format)
-
-
-def _shared_input_products(x: GroupInput, products: Sequence[_Product]) -> dict[_Product, Activation]:
+def shared_input_products(x: LayerInput, products: Sequence[Product]) -> dict[Product, Activation]:
     """In as few nodes as their containers allow, since a small model's time goes mostly to the cost of each node."""
-    stacks: dict[tuple[int, bool] | None, list[_Product]] = defaultdict(list)
+    stacks: dict[tuple[int, bool] | None, list[Product]] = defaultdict(list)
     for product in products:
-        container = _container(product.matrix)
+        container = container_of(product.matrix)
         stacks[(container.bits, container.halved) if container else None].append(product)
-    outputs: dict[_Product, Activation] = {}
+    outputs: dict[Product, Activation] = {}
     for stack in stacks.values():
-        activation = x.activation(_container(stack[0].matrix))
-        outputs.update(zip(stack, _stacked_products(x.graph, activation, stack), strict=True))
+        activation = x.activation(container_of(stack[0].matrix))
+        outputs.update(zip(stack, stacked_products(x.graph, activation, stack), strict=True))
     return outputs
 
 
-def _stacked_products(graph: Graph, x: Activation, products: Sequence[_Product]) -> list[Activation]:
+def stacked_products(graph: Graph, x: Activation, products: Sequence[Product]) -> list[Activation]:
     """Products that share an input and a container. Quantized ones become one node."""
-    container = _container(products[0].matrix)
+    container = container_of(products[0].matrix)
     if container is None:
         return [_float_product(graph, x, product) for product in products]
-    stack: list[_Rows] = []
+    stack: list[Rows] = []
     widths = []
     for product in products:
-        own_rows = [_matrix_rows(graph, product)]
+        own_rows = [matrix_rows(graph, product)]
         if product.extra_weight:
-            own_rows.append(_sum_rows(graph, product.matrix, container, product.extra_weight))
+            own_rows.append(sum_rows(graph, product.matrix, container, product.extra_weight))
         stack += own_rows
         widths.append(sum(rows.count for rows in own_rows))
-    values = graph.split(_matmul_nbits(graph, x, container.bits, stack), widths)
+    values = graph.split(matmul_nbits(graph, x, container.bits, stack), widths)
     return [
         Activation(value, product.matrix.rows, width - product.matrix.rows, product.extra_weight)
         for product, value, width in zip(products, values, widths, strict=True)
     ]
 
 
-def _float_product(graph: Graph, x: Activation, product: _Product) -> Activation:
+def _float_product(graph: Graph, x: Activation, product: Product) -> Activation:
     matrix = product.matrix
     levels = graph.cast(stored_halves(graph, matrix), DataType.FLOAT)
     weights = graph("Mul", levels, product.gained_scales(graph))
@@ -144,16 +115,18 @@ def _float_product(graph: Graph, x: Activation, product: _Product) -> Activation
     return GroupInput(graph, output, matrix.rows, rotated=False).activation(product.next_container)
 
 
-def _matrix_rows(graph: Graph, product: _Product) -> _Rows:
+def matrix_rows(graph: Graph, product: Product, container: Container | None = None) -> Rows:
+    """In the matrix's own container, unless a wider one is given."""
     codes = stored_codes(graph, product.matrix)
+    container = container or codes.container
     scales = product.gained_scales(graph)
-    if codes.container.unit != 1:
-        scales = graph("Mul", scales, graph.constant(codes.container.unit, np.float32))
-    return _Rows(codes.expanded(), scales, product.matrix.rows, product.gained_bias(graph))
+    if container.unit != 1:
+        scales = graph("Mul", scales, graph.constant(container.unit, np.float32))
+    return Rows(codes.expanded_into(container), scales, product.matrix.rows, product.gained_bias(graph))
 
 
-def _sum_rows(graph: Graph, first: Matrix, container: Container, extra_weight: int) -> _Rows:
-    """Rows whose outputs, times `extra_weight`, add up to ½ Σz for z = first @ x.
+def sum_rows(graph: Graph, first: Matrix, container: Container, extra_weight: int, less_inputs: bool = False) -> Rows:
+    """Rows whose outputs, times `extra_weight`, add up to ½ Σz for z = first @ x, or with `less_inputs` to ½ (Σz - Σx).
 
     Each row rounds what the earlier ones left, so that together they have `_SUM_BITS` bits.
     """
@@ -164,32 +137,44 @@ def _sum_rows(graph: Graph, first: Matrix, container: Container, extra_weight: i
 
     @cache
     def codes_and_scales() -> tuple[NDArray, NDArray]:
-        remainder = first.dense().sum(0, dtype=np.float64) * 0.5 / extra_weight
+        column_sums = first.dense().sum(0, dtype=np.float64)
+        if less_inputs:
+            column_sums -= 1
+        remainder = column_sums * 0.5 / extra_weight
         codes = np.empty((count, len(remainder)), np.uint8)
         scales = np.empty(count)
         for row in range(count):
             scales[row] = np.abs(remainder).max() / largest_level + 1e-30
             codes[row] = np.clip(np.rint(remainder / scales[row] + zero), 0, largest_code)
-            remainder -= (codes[row] - zero) * scales[row]
-        return grid.encode(codes.reshape(count, -1, 8), container.bits), scales
+            remainder -= (codes[row] - float(zero)) * scales[row]
+        return grid.encode(codes.reshape(count, -1, GROUP), container.bits), scales
 
-    codes = graph.weight((count, first.columns // 8, container.bits), np.uint8, lambda: codes_and_scales()[0])
+    codes = graph.weight((count, first.columns // GROUP, container.bits), np.uint8, lambda: codes_and_scales()[0])
     scales = graph.weight((count, 1), np.float32, lambda: codes_and_scales()[1])
-    return _Rows(codes, scales, count)
+    return Rows(codes, scales, count)
 
 
-def _matmul_nbits(graph: Graph, x: Activation, bits: int, stack: Sequence[_Rows]) -> Value:
+def zero_rows(graph: Graph, count: int, columns: int, bits: int) -> Rows:
+    def make() -> Rows:
+        codes = graph("Expand", graph.constant(0, np.uint8), [count, columns // GROUP, bits])
+        return Rows(codes, graph("ConstantOfShape", [count, 1]), count)
+
+    return graph.once(("zero rows", count, columns, bits), make)
+
+
+def matmul_nbits(graph: Graph, x: Activation, bits: int, stack: Sequence[Rows]) -> Value:
     rows = sum(part.count for part in stack)
     columns = x.width + x.extra
-    padded_columns = round_up(columns, _BLOCK_SIZE)
-    blocks = padded_columns // _BLOCK_SIZE
+    block_size = _BLOCK_SIZE // 2 if columns <= _BLOCK_SIZE // 2 else _BLOCK_SIZE
+    padded_columns = round_up(columns, block_size)
+    blocks = padded_columns // block_size
 
     codes = graph.concat([part.codes for part in stack], 0)
     if padded_columns > x.width:  # the padding holds the weights of the extra inputs
-        extra_codes = grid.encode(np.full(8, 2 ** (bits - 1) + x.extra_weight, np.uint8), bits)
+        extra_codes = grid.encode(np.full(GROUP, 2 ** (bits - 1) + x.extra_weight, np.uint8), bits)
         filler = graph.constant(extra_codes[0], np.uint8)
-        codes = graph("Pad", codes, [0, 0, 0, 0, (padded_columns - x.width) // 8, 0], filler)
-    codes = graph("Reshape", codes, [rows, -1, _BLOCK_SIZE * bits // 8])
+        codes = graph("Pad", codes, [0, 0, 0, 0, (padded_columns - x.width) // GROUP, 0], filler)
+    codes = graph("Reshape", codes, [rows, -1, block_size * bits // 8])
     scales = graph("Expand", graph.concat([part.scales for part in stack], 0), [1, blocks])
     inputs: list[Value | None] = [x.value, codes, scales]
     if any(part.bias for part in stack):
@@ -197,4 +182,4 @@ def _matmul_nbits(graph: Graph, x: Activation, bits: int, stack: Sequence[_Rows]
         inputs += [None, None, graph.concat(biases, 0)]  # no zero points and no group indices
 
     graph.loaded_bytes += rows * (padded_columns * bits // 8 + 8 * blocks)  # each block gets a scale and a sum
-    return graph("MatMulNBits", *inputs, K=columns, N=rows, bits=bits, block_size=_BLOCK_SIZE, accuracy_level=4)
+    return graph("MatMulNBits", *inputs, K=columns, N=rows, bits=bits, block_size=block_size, accuracy_level=4)

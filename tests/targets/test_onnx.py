@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,15 @@ import pytest
 
 import runtime_cpu
 from exporter.evaluate.quality import perplexity, text_windows
+from quant.formats.trellis import TRELLIS_FORMATS
 from runtime_cpu import InputError
 from targets.bench.latency import logit_error
 from targets.onnx import folder
 from tests import tiny
 from tests.runtime_cpu.test_kernels import MODELS
+
+TRELLISES = [entry.name for entry in TRELLIS_FORMATS]
+COMPACT = {f"compact {name}": partial(tiny.compact_bundle, name) for name in ("e8p", "int2", *TRELLISES)}
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -50,10 +55,10 @@ def test_perplexity_matches_the_gguf(export, options):
     assert theirs == pytest.approx(ours, rel=0.02)
 
 
-@pytest.mark.parametrize("model", ["e8p", "int2", "int3", "int8", "mixed"])
+@pytest.mark.parametrize("model", ["e8p", "int2", "int3", "int8", "mixed", *TRELLISES, *COMPACT])
 def test_every_product_is_prepacked(model, tmp_path):
     """ONNX Runtime saves the packed form of each weight that a fast kernel takes, and none for the fallback."""
-    folder.write(MODELS[model](), tmp_path / "model")
+    folder.write((MODELS | COMPACT)[model](), tmp_path / "model")
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
     for key, value in {
@@ -66,7 +71,8 @@ def test_every_product_is_prepacked(model, tmp_path):
     graph = onnx.load(tmp_path / "loaded.onnx", load_external_data=False).graph
     packed = {each.name for each in graph.initializer if any("prepacked" in entry.key for entry in each.external_data)}
     products = [node for node in graph.node if node.op_type == "MatMulNBits"]
-    assert len(products) >= 2 * 11
+    assert len(products) >= (19 if model in COMPACT else 2 * 11)
+    assert not {"TopK", "ScatterElements", "If", "Pad"} & {node.op_type for node in graph.node}
     assert all(node.input[1] in packed for node in products)
     assert all(onnx.helper.get_node_attr_value(node, "accuracy_level") == 4 for node in products)
 
@@ -103,6 +109,18 @@ def test_genai_generates_what_our_engine_does(onnx_path):
     for _ in range(20):
         generator.generate_next_token()
     assert generator.get_sequence(0)[len(ids) :].tolist() == list(ours.generate(ids, 20, temperature=0))
+
+
+def test_genai_runs_compact_factors(tmp_path):
+    folder.write(tiny.compact_bundle("trellis2", "trellis3", "trellis2.5", "trellis1.5"), tmp_path / "model")
+    ids = tiny.token_ids(9)
+    model = genai.Model(str(tmp_path / "model"))
+    generator = genai.Generator(model, genai.GeneratorParams(model))
+    generator.append_tokens(ids)
+    for _ in range(10):
+        generator.generate_next_token()
+    wanted = list(runtime_cpu.load(tmp_path / "model").generate(ids, 10, temperature=0))
+    assert generator.get_sequence(0)[len(ids) :].tolist() == wanted
 
 
 def test_default_context_is_bounded(tmp_path):
