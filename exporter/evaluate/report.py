@@ -12,7 +12,7 @@ import runtime_cpu
 from exporter.evaluate.verification import Figures, greedy_reply, sample_prompts
 from exporter.nn.block import BlockNet
 from runtime_cpu.io.bundle import Bundle
-from runtime_cpu.ir.decoder import Block, Decoder, Linear
+from runtime_cpu.ir.decoder import Block, Decoder
 from runtime_cpu.loading import inspect
 from targets.bench.fresh_run import measure_afresh
 from targets.registry import get_target
@@ -78,15 +78,12 @@ def _spectra(original: Decoder, compressed: Decoder) -> dict[str, list[Spectrum]
     spectra: dict[str, list[Spectrum]] = {}
     last = len(original.blocks) - 1
     for index in sorted({0, last // 2, last}):
-        compressed_linears = compressed.blocks[index].linears
+        groups = compressed.blocks[index].groups.values()
+        ranks = {name: group.rank_of(name) for group in groups for name in group.linears}
         for name, linear in BlockNet(original, index, torch.float32).linears.items():
-            spectrum = _spectrum(index, linear.dense(), _rank(compressed_linears[name]))
+            spectrum = _spectrum(index, linear.dense(), ranks[name])
             spectra.setdefault(name, []).append(spectrum)
     return spectra
-
-
-def _rank(linear: Linear) -> int | None:
-    return linear.rank
 
 
 def _spectrum(block: int, weight: Tensor, rank: int | None) -> Spectrum:
@@ -104,10 +101,16 @@ def _spectrum(block: int, weight: Tensor, rank: int | None) -> Spectrum:
 
 
 def _bits_per_weight(block: Block) -> dict[str, float]:
-    """Each layer's stored bits, divided by the weights that it has in the original."""
-    shapes = block.config.shapes()
+    """Each layer's bits of codes, divided by the weights that it has in the original.
+
+    Layers that share a thin factor are charged for it in proportion to those weights.
+    """
+    weights = {name: math.prod(shape) for name, shape in block.config.shapes().items()}
     bits = {}
-    for name, linear in block.linears.items():
-        stored_bytes = sum(matrix.codes.size for matrix in linear.matrices())
-        bits[name] = 8 * stored_bytes / math.prod(shapes[name])
+    for group in block.groups.values():
+        thin = group.transform.thin
+        shared_bits = 8 * thin.matrix.codes.size / sum(weights[name] for name in group.linears) if thin else 0
+        for name, linear in group.linears.items():
+            own_bytes = sum(matrix.codes.size for matrix in linear.matrices())
+            bits[name] = 8 * own_bytes / weights[name] + shared_bits
     return bits
