@@ -20,7 +20,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from exporter.nn.attention import apply_rope, key_projection, rope_factors
 from exporter.nn.block import ACTIVATIONS, normalize, output_norm
-from runtime_cpu.io.hf_folder import MODEL_TYPE, decoder_config
+from runtime_cpu.errors import InputError, require
+from runtime_cpu.io.hf_folder import MODEL_TYPE, CompactRank, Ranks, check_version, decoder_config, shared_rank
 from runtime_cpu.ir.config import CacheShape, Config, Group
 
 
@@ -33,6 +34,7 @@ class SvdllmConfig(PreTrainedConfig):
         self.tie_word_embeddings = stored.get("tie_word_embeddings", False)
         self.use_cache = stored.get("use_cache", True)
         if shape := stored.get("shape"):
+            check_version(stored["format_version"])
             self.vocab_size = shape["vocab"]
             self.hidden_size = shape["hidden"]
             self.num_hidden_layers = len(stored["ranks"])
@@ -43,15 +45,57 @@ def _vectors(widths: dict[str, int]) -> nn.ParameterDict:
     return nn.ParameterDict({key: nn.Parameter(torch.ones(width)) for key, width in widths.items()})
 
 
-def _factors(rows: int, columns: int, rank: int) -> nn.Sequential:
-    """A rank of 0 stands for a whole matrix."""
-    if not rank:
-        return nn.Sequential(nn.Linear(columns, rows))
-    return nn.Sequential(nn.Linear(columns, rank, bias=False), nn.Linear(rank, rows))
+class _ThinFactor(nn.Module):
+    """[I | A] · P, as `ThinFactor` defines it. A is a Linear module of its own, so that PEFT can adapt it."""
+
+    def __init__(self, factor: nn.Linear, rest_count: int) -> None:
+        super().__init__()
+        self.width = factor.in_features + factor.out_features
+        self.factor = factor
+        self.rest = nn.Buffer(torch.zeros(rest_count).int())
+
+    def _pivots(self) -> Tensor:
+        """Checked here, because transformers loads a buffer without telling its module."""
+        rest = self.rest.long()
+        gaps = rest.diff(prepend=rest.new_tensor([-1]), append=rest.new_tensor([self.width]))
+        require(bool((gaps > 0).all()), "the permutation of a thin factor is damaged")
+        return rest.new_ones(self.width).index_fill(0, rest, 0).nonzero()[:, 0]
+
+
+class _InputFactor(_ThinFactor):
+    def __init__(self, width: int, rank: int) -> None:
+        super().__init__(nn.Linear(width - rank, rank, bias=False), width - rank)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.index_select(-1, self._pivots()) + self.factor(x.index_select(-1, self.rest))
+
+
+class _OutputFactor(_ThinFactor):
+    def __init__(self, width: int, rank: int) -> None:
+        super().__init__(nn.Linear(rank, width - rank, bias=False), width - rank)
+        self.bias = nn.Parameter(torch.zeros(width))
+
+    def forward(self, z: Tensor) -> Tensor:
+        places = torch.cat([self._pivots(), self.rest]).argsort()
+        return torch.cat([z, self.factor(z)], -1).index_select(-1, places) + self.bias
+
+
+def _factors(rows: int, columns: int, rank: int | CompactRank) -> nn.Sequential:
+    """Those of one layer, without a thin factor that its group shares."""
+    match rank:
+        case {"side": "input", "rank": int(width)}:
+            return nn.Sequential(nn.Linear(width, rows))
+        case {"side": "output", "rank": int(width)}:
+            return nn.Sequential(nn.Linear(columns, width, bias=False), _OutputFactor(rows, width))
+        case 0:
+            return nn.Sequential(nn.Linear(columns, rows))
+        case int():
+            return nn.Sequential(nn.Linear(columns, rank, bias=False), nn.Linear(rank, rows))
+    raise InputError(f"{rank!r} is not a layer's rank")
 
 
 class _Layer(nn.Module):
-    def __init__(self, config: Config, index: int, ranks: dict[str, int], cache: CacheShape | None) -> None:
+    def __init__(self, config: Config, index: int, ranks: Ranks, cache: CacheShape | None) -> None:
         super().__init__()
         self.model_config = config
         self.block = config.blocks[index]
@@ -60,6 +104,10 @@ class _Layer(nn.Module):
         shapes = self.block.shapes(cache)
         self.gains = _vectors({group.name: shapes[group.layers[0]][1] for group in self.block.groups})
         self.norms = _vectors(self.block.output_norms)
+        self.thin = nn.ModuleDict()
+        for group in self.block.groups:
+            if rank := shared_rank(ranks, group):
+                self.thin[group.name] = _InputFactor(shapes[group.layers[0]][1], rank)
         for name, (rows, columns) in shapes.items():
             self.add_module(name, _factors(rows, columns, ranks[name]))
         if cache:
@@ -72,6 +120,8 @@ class _Layer(nn.Module):
     def _run_group(self, group: Group, x: Tensor) -> list[Tensor]:
         gain = self.gains[group.name]
         x = x.to(gain.dtype) * gain
+        if group.name in self.thin:
+            x = self.thin[group.name](x)
         return [
             output_norm(getattr(self, name)(x), name, self.norms.get(name), self.block, self.model_config)
             for name in group.layers

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,14 +20,16 @@ from runtime_cpu.io.checksums import ABSENT, verify_folder
 from runtime_cpu.io.failures import opening
 from runtime_cpu.io.figures import Figures, cached_numbers, describe, with_sizes
 from runtime_cpu.io.onnx_folder import read_vocabulary
-from runtime_cpu.ir.config import Config
-from runtime_cpu.ir.decoder import Block, Decoder, InputTransform, Linear, LowRankCache
+from runtime_cpu.ir.config import Config, Group
+from runtime_cpu.ir.decoder import Block, Decoder, InputTransform, Linear, LowRankCache, ThinFactor
 from runtime_cpu.ir.flat_config import FlatConfig
-from runtime_cpu.ir.validation import validate
+from runtime_cpu.ir.validation import MAX_WIDTH, validate
 from runtime_cpu.native.threads import pages
 
 MODEL_TYPE = "svdllm"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+PLAIN_FORMAT_VERSION = 1
+"""That of a folder without compact factors."""
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
 INDEX_FILE = "model.safetensors.index.json"
@@ -41,6 +43,16 @@ class About(TypedDict):
     settings: dict[str, object]
     stop_ids: list[int]
     special_tokens: dict[str, str]
+
+
+class CompactRank(TypedDict):
+    rank: int
+    side: Literal["input", "output"]
+    """Where the thin factor is. On the input, the layer's whole group shares it."""
+
+
+type Ranks = dict[str, int | CompactRank]
+"""Of a block's layers. A number is the rank of plain factors, and 0 means a whole matrix."""
 
 
 class StoredConfig(TypedDict):
@@ -57,8 +69,7 @@ class StoredConfig(TypedDict):
     """The fields of a `FlatConfig`."""
     cache: list[int] | None
     """The heads and width of a low-rank cache."""
-    ranks: list[dict[str, int]]
-    """Of each block's layers. 0 means a whole matrix."""
+    ranks: list[Ranks]
     about: About
     transformers_version: NotRequired[str]
     """transformers adds it when it saves the model."""
@@ -76,6 +87,22 @@ def is_hf_folder(path: Path) -> bool:
 
 def is_saved_again(folder: Path) -> bool:
     return "transformers_version" in read_config(folder)
+
+
+def check_version(version: object) -> None:
+    is_known = version in range(1, FORMAT_VERSION + 1)
+    require(is_known, f"its format version is {version}; this release reads up to {FORMAT_VERSION}")
+
+
+def shared_rank(ranks: Ranks, group: Group) -> int | None:
+    """That of the thin factor on a group's input, if it has one."""
+    entries = [ranks[name] for name in group.layers]
+    shared = next((entry for entry in entries if isinstance(entry, dict) and entry["side"] != "output"), None)
+    if shared is None:
+        return None
+    expected = CompactRank(rank=shared["rank"], side="input")
+    require(all(entry == expected for entry in entries), f"the ranks of group {group.name} are inconsistent")
+    return shared["rank"]
 
 
 def decoder_config(shape: Mapping[str, Any], blocks: int) -> Config:
@@ -138,7 +165,22 @@ class _Tensors:
         untouched_codes = pages(math.prod(shape)).reshape(shape)
         return Matrix(FLOAT16, untouched_codes, np.zeros(rows, bfloat16.DTYPE))
 
-    def linear(self, name: str, factors: int) -> Linear:
+    def thin_factor(self, name: str) -> ThinFactor:
+        stored = self.array(f"{name}.rest", np.float64)
+        rest = stored.clip(-1, MAX_WIDTH).astype(np.int32)
+        require(rest.ndim == 1 and np.array_equal(rest, stored), f"the permutation {name}.rest is damaged")
+        return ThinFactor(self.matrix(f"{name}.factor.weight"), rest)
+
+    def group_transform(self, prefix: str, group: Group, ranks: Ranks) -> InputTransform:
+        gain = self.array(f"{prefix}gains.{group.name}", np.float16)
+        thin = self.thin_factor(f"{prefix}thin.{group.name}") if shared_rank(ranks, group) else None
+        return InputTransform(gain, thin=thin)
+
+    def linear(self, name: str, rank: int | CompactRank) -> Linear:
+        if isinstance(rank, dict) and rank["side"] == "output":
+            first = self.matrix(f"{name}.0.weight")
+            return Linear(((first,),), self.optional(f"{name}.1.bias", np.float16), self.thin_factor(f"{name}.1"))
+        factors = 2 if rank and not isinstance(rank, dict) else 1
         matrices = tuple(self.matrix(f"{name}.{factor}.weight") for factor in range(factors))
         return Linear((matrices,), self.optional(f"{name}.{factors - 1}.bias", np.float16))
 
@@ -171,8 +213,8 @@ class _LazyBlocks(Sequence[Block]):
         cache_shape = self._stored["cache"]
         return Block.from_names(
             config,
-            transforms={group.name: tensors.transform(f"{prefix}gains.{group.name}") for group in config.groups},
-            linears={name: tensors.linear(prefix + name, 2 if ranks[name] else 1) for name in config.shapes()},
+            transforms={group.name: tensors.group_transform(prefix, group, ranks) for group in config.groups},
+            linears={name: tensors.linear(prefix + name, ranks[name]) for name in config.shapes()},
             low_rank_cache=tensors.low_rank_cache(prefix, cache_shape[0]) if cache_shape else None,
             norms={name: tensors.array(f"{prefix}norms.{name}", np.float16) for name in config.output_norms},
         )
@@ -194,16 +236,21 @@ def _read_decoder(folder: Path, stored: StoredConfig, outline: bool) -> Decoder:
     )
 
 
+def read_hf_weights(folder: Path) -> Decoder:
+    """Of a folder whose outline `read_hf_folder` has checked. Each block is read whenever it is used."""
+    with opening(folder):
+        return _read_decoder(folder, read_config(folder), outline=False)
+
+
 def read_hf_folder(folder: Path, outline: bool = False) -> Bundle:
     """Each block is read whenever it is used. In an `outline`, the matrices have their shapes but are never read."""
     with opening(folder):
         stored = read_config(folder)
-        version = stored["format_version"]
-        require(version == FORMAT_VERSION, f"its format version is {version}; this release reads {FORMAT_VERSION}")
+        check_version(stored["format_version"])
         decoder = _read_decoder(folder, stored, outline=True)
         validate(decoder)
         if not outline:
-            decoder = _read_decoder(folder, stored, outline=False)
+            decoder = read_hf_weights(folder)
         about = stored["about"]
         require(about["parameters"] > 0, "the count of original parameters is not positive")
         vocabulary = read_vocabulary(folder, about["stop_ids"], about["special_tokens"])

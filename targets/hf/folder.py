@@ -22,7 +22,10 @@ from runtime_cpu.io.hf_folder import (
     GENERATION_FILE,
     INDEX_FILE,
     MODEL_TYPE,
+    PLAIN_FORMAT_VERSION,
     About,
+    CompactRank,
+    Ranks,
     StoredConfig,
     hf_figures,
     is_hf_folder,
@@ -30,7 +33,7 @@ from runtime_cpu.io.hf_folder import (
     read_config,
 )
 from runtime_cpu.io.onnx_folder import TEMPLATE_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, TOKENIZER_FILES
-from runtime_cpu.ir.decoder import Block, Decoder, Linear
+from runtime_cpu.ir.decoder import Block, Decoder, ThinFactor
 from runtime_cpu.ir.flat_config import FlatConfig
 from targets.replacing import is_untouched_folder
 from targets.target import Capabilities, Target
@@ -59,15 +62,23 @@ def _embedding_shard(decoder: Decoder) -> Shard:
     return _present(weights)
 
 
+def _thin_factor_shard(thin: ThinFactor | None, name: str) -> Shard:
+    return {f"{name}.factor.weight": thin.matrix, f"{name}.rest": thin.rest} if thin else {}
+
+
 def _block_shard(block: Block, prefix: str) -> Shard:
     weights: dict[str, Weight | None] = {}
     weights |= {f"gains.{name}": transform.gain for name, transform in block.transforms.items()}
+    for name, transform in block.transforms.items():
+        weights |= _thin_factor_shard(transform.thin, f"thin.{name}")
     weights |= {f"norms.{name}": weight for name, weight in block.norms.items()}
     for name, linear in block.linears.items():
         (factors,) = linear.segments
         weights |= {f"{name}.{index}.weight": matrix for index, matrix in enumerate(factors)}
-        bias = np.zeros(factors[-1].rows, np.float16) if linear.bias is None else linear.bias
-        weights[f"{name}.{len(factors) - 1}.bias"] = bias
+        weights |= _thin_factor_shard(linear.thin, f"{name}.1")
+        last = 1 if linear.thin else len(factors) - 1
+        rows = linear.thin.width if linear.thin else factors[-1].rows
+        weights[f"{name}.{last}.bias"] = np.zeros(rows, np.float16) if linear.bias is None else linear.bias
     cache = block.low_rank_cache
     if cache:
         weights |= {"pairs": cache.pairs, "mix": cache.mix, "blend": cache.blend, "expansion": cache.expansion}
@@ -110,25 +121,36 @@ def _shard_bytes(shard: Shard) -> int:
     return 8 + round_up(len(header_text), 8) + end
 
 
-def _rank(linear: Linear) -> int:
-    return linear.rank or 0
+def _ranks(block: Block) -> Ranks:
+    ranks: Ranks = {}
+    for group in block.groups.values():
+        for name, linear in group.linears.items():
+            if group.transform.thin:
+                ranks[name] = CompactRank(rank=group.transform.thin.rank, side="input")
+            elif linear.thin:
+                ranks[name] = CompactRank(rank=linear.thin.rank, side="output")
+            else:
+                ranks[name] = linear.rank or 0
+    return ranks
 
 
 def _config(bundle: Bundle) -> StoredConfig:
     decoder = bundle.decoder
     stop_ids = list(bundle.vocabulary.stop_ids)
     cache = decoder.blocks[0].low_rank_cache
+    ranks = [_ranks(block) for block in decoder.blocks]
+    is_compact = any(isinstance(rank, dict) for block in ranks for rank in block.values())
     return StoredConfig(
         model_type=MODEL_TYPE,
         architectures=["SvdllmForCausalLM"],
-        format_version=FORMAT_VERSION,
+        format_version=FORMAT_VERSION if is_compact else PLAIN_FORMAT_VERSION,
         dtype="float32",
         tie_word_embeddings=decoder.head is None,
         eos_token_id=stop_ids or None,
         pad_token_id=stop_ids[0] if stop_ids else None,
         shape=asdict(FlatConfig.of(decoder.config)),
         cache=[cache.shape.heads, cache.shape.width] if cache else None,
-        ranks=[{name: _rank(linear) for name, linear in block.linears.items()} for block in decoder.blocks],
+        ranks=ranks,
         about=About(
             name=bundle.name,
             parameters=bundle.original_parameters,
@@ -173,8 +195,8 @@ def predict(bundle: Bundle) -> Figures:
 
 
 def _has_exported_precision(name: str, array: NDArray) -> bool:
-    """All but the cache's own tensors are float16 values widened to float32. Training fills their low bits."""
-    if name.endswith((".pairs", ".mix", ".blend")):
+    """All but indices and the cache's tensors are float16 values widened to float32. Training fills their low bits."""
+    if name.endswith((".rest", ".pairs", ".mix", ".blend")):
         return True
     return array.dtype == np.float32 and not (array.view(np.uint32) & _BITS_BELOW_FLOAT16).any()
 
