@@ -85,9 +85,9 @@ def _compress(shared: _Shared, planner: Planner, recipe: Recipe, work: Workspace
     if recipe.method == "auto":
         statistics = shared.statistics()
         row_losses = predict_row_losses(original, statistics.embedding, capabilities.rotations)
-        losses = Losses(statistics.layer_losses(), row_losses)
+        losses = Losses(statistics.block_losses(), row_losses)
         layout = planner.plan(losses)
-        advice = planner.advice(layout, losses)
+        advice = planner.advice(layout)
         model = fit(original, layout, capabilities, statistics, windows, recipe.seed, work / "fitting")
         has_float_factors = layout.factored and not layout.quantized
     else:

@@ -30,8 +30,8 @@ def planners_for(source: Source, options: Options, original: Decoder | None = No
     """One for each set of targets that can hold the same weights. The original's tensors overrule its config."""
     if source.factored:
         for name in ("ratio", "kv_ratio", "keep_whole", "method"):
-            unset = getattr(options, name) == getattr(Options, name)
-            require(unset, f"--{name.replace('_', '-')} does not apply to {source.name}, which is factored already")
+            unchanged = getattr(options, name) in (getattr(Options, name), source.settings.get(name))
+            require(unchanged, f"--{name.replace('_', '-')} does not apply to {source.name}, which is factored already")
     shape = ModelShape(source.config, source.tied, source.factored)
     if original:
         shape = replace(shape, tied=original.head is None)

@@ -39,7 +39,7 @@ def write_and_die(*_):
 
 
 workspace.Workspace.save = save_and_die
-fitting.fit_segments = counted(fitting.fit_segments, "solved")
+fitting.fit_layer = counted(fitting.fit_layer, "solved")
 Student.backpropagate = counted(Student.backpropagate, "trained")
 if stage == ["drafts"]:
     from exporter.evaluate.verification import Scorer

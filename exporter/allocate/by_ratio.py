@@ -3,13 +3,13 @@
 import math
 from dataclasses import replace
 
-from exporter.allocate.knapsack import Choice, allocate
-from exporter.allocate.menus import format_for, ranks
+from exporter.allocate.knapsack import allocate
+from exporter.allocate.menus import Forms, Offer, codebook_formats, format_for, plain_ranks
 from exporter.allocate.shape import ModelShape
 from exporter.job.options import Budget
-from exporter.models.layout import Band, Form, Layout
-from exporter.stats.losses import LayerLosses
-from quant.formats import FLOAT16, FORMATS, STEP_COLUMNS, Format
+from exporter.models.layout import Band, Form, Layout, group_parameters
+from exporter.stats.losses import BlockLosses
+from quant.formats import FLOAT16, STEP_COLUMNS, Format
 from quant.formats.matrix import round_up
 from runtime_cpu.errors import require
 from runtime_cpu.ir.config import CacheShape, Config
@@ -20,7 +20,7 @@ _LEADING_BITS = 2
 _LEAST_EMBEDDING_BITS = 4
 
 
-def plan_by_ratio(shape: ModelShape, budget: Budget, losses: LayerLosses) -> Layout:
+def plan_by_ratio(shape: ModelShape, budget: Budget, losses: list[BlockLosses]) -> Layout:
     assert budget.bits is not None and budget.ratio is not None
     config = shape.config
     cache = shape.cache(budget)
@@ -31,38 +31,41 @@ def plan_by_ratio(shape: ModelShape, budget: Budget, losses: LayerLosses) -> Lay
             for forms in shape.factored.blocks
         )
     else:
-        blocks = _choose_ranks(config, cache, number_format, budget.ratio, budget.keep_whole, losses)
+        offer = Offer([number_format], budget.keep_whole or not budget.ratio, budget.ratio > 0, group_parameters)
+        blocks = _choose_ranks(config, cache, offer, budget.ratio, losses)
     if budget.richer_leading and budget.bits < 8:
-        richer = FORMATS[f"int{budget.bits + _LEADING_BITS}"]
+        richer = next(entry for entry in codebook_formats(budget.codebook) if entry.bits >= budget.bits + _LEADING_BITS)
         blocks = tuple({name: _with_leading(form, richer) for name, form in forms.items()} for forms in blocks)
     embedding = (Band(config.embedding_rows, format_for(max(budget.bits, _LEAST_EMBEDDING_BITS), budget.codebook)),)
     return Layout(blocks, cache, embedding, None if shape.tied else embedding)
 
 
-def full_ranks(config: Config, cache: CacheShape) -> tuple[dict[str, Form], ...]:
-    """Float factors that lose nothing."""
+def full_ranks(config: Config, cache: CacheShape) -> tuple[Forms, ...]:
+    """Plain float factors that lose nothing."""
     return tuple(
-        {name: Form(FLOAT16, ranks(*shape)[-1]) for name, shape in block.shapes(cache).items()}
+        {name: Form(FLOAT16, plain_ranks(*shape)[-1]) for name, shape in block.shapes(cache).items()}
         for block in config.blocks
     )
 
 
 def _choose_ranks(
-    config: Config, cache: CacheShape, number_format: Format, ratio: float, keep_whole: bool, losses: LayerLosses
-) -> tuple[dict[str, Form], ...]:
+    config: Config, cache: CacheShape, offer: Offer, ratio: float, losses: list[BlockLosses]
+) -> tuple[Forms, ...]:
     _check_room(config, ratio)
     parameters = (1 - ratio) * config.linear_parameters
     menus = []
-    for block, block_losses in zip(config.blocks, losses, strict=True):
+    owners = []
+    for index, block in enumerate(config.blocks):
         if cache != block.mixer.full_cache:
             parameters -= math.prod(block.mixer.expansion_shape(cache))
-        for name, shape in block.shapes(cache).items():
-            forms = [Form(number_format, rank) for rank in ranks(*shape)] if ratio else []
-            if keep_whole or not ratio:
-                forms.append(Form(number_format))
-            menus.append([Choice(form.parameters(*shape), block_losses[name](form), form) for form in forms])
-    chosen = iter(allocate(menus, parameters))
-    return tuple({name: next(chosen) for name in block.shapes()} for block in config.blocks)
+        for group in block.groups:
+            own = offer.menus(group, block.shapes(cache), losses[index])
+            menus += own
+            owners += [index] * len(own)
+    blocks: tuple[Forms, ...] = tuple({} for _ in config.blocks)
+    for index, choice in zip(owners, allocate(menus, parameters), strict=True):
+        blocks[index].update(choice.value)
+    return blocks
 
 
 def _check_room(config: Config, ratio: float) -> None:

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from exporter.allocate.by_bytes import BytePlanner, plan_within_bits
 from exporter.allocate.by_ratio import plan_by_ratio
-from exporter.allocate.menus import proportional_losses
 from exporter.allocate.shape import ModelShape
+from exporter.allocate.unmeasured import typical_losses
 from exporter.job.options import Options
 from exporter.models.layout import (
     POSITIONS_FORMAT,
@@ -26,6 +27,7 @@ from quant.formats.matrix import AnyFormat, Matrix
 from runtime_cpu.ir.config import AttentionConfig, BlockConfig, Config
 from runtime_cpu.ir.decoder import Block, Decoder, Embedding, InputTransform, Linear, LowRankCache, ThinFactor
 from runtime_cpu.native.threads import pages
+from targets.target import Capabilities
 
 type MatrixMaker = Callable[[AnyFormat, int, int], Matrix]
 
@@ -126,7 +128,13 @@ def _low_rank_cache(attention: AttentionConfig, layout: Layout, make: MatrixMake
 
 def random_decoder(config: Config, tied: bool, options: Options) -> Decoder:
     """What an export with these options would hold, if every layer mattered equally."""
-    layout = plan_by_ratio(ModelShape(config, tied), options.budget(), proportional_losses(config))
+    shape = ModelShape(config, tied)
+    budget = options.budget()
+    losses = typical_losses(config, tied)
+    if budget.ratio is None:
+        layout = plan_within_bits(BytePlanner(shape, budget, Capabilities(), losses), shape, budget)
+    else:
+        layout = plan_by_ratio(shape, budget, losses.blocks)
     return placeholder_decoder(config, layout, random_matrices(0))
 
 

@@ -4,22 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from exporter.allocate.by_bytes import BytePlanner
+from exporter.allocate.by_bytes import BytePlanner, plan_within_bits
 from exporter.allocate.by_ratio import plan_by_ratio
-from exporter.allocate.menus import proportional_losses
 from exporter.allocate.placeholder import empty_matrix, placeholder_decoder
 from exporter.allocate.shape import ModelShape
+from exporter.allocate.unmeasured import proportional_losses, typical_losses
 from exporter.job.options import DEFAULT_BITS, Budget
 from exporter.models.layout import Layout
-from exporter.stats.losses import Losses, RowsLoss
+from exporter.stats.losses import Losses
 from runtime_cpu.errors import InputError, require
 from runtime_cpu.io.bundle import Bundle
 from runtime_cpu.ir.decoder import Decoder
 from targets.target import Capabilities, Target
 
 _ATTEMPTS = 12
-_UNNOTICED = 0.05  # a predicted loss too small to advise on
-_WORTH_ADVISING = 1.5
 
 
 def _megabytes(count: int) -> str:
@@ -41,9 +39,10 @@ class Planner:
     @cached_property
     def draft(self) -> Layout:
         """The plan before anything is measured, when every matrix is taken to matter equally."""
-        hidden = self.shape.config.hidden
-        rows: list[RowsLoss] = [lambda start, stop: (stop - start) * hidden] * (1 if self.shape.tied else 2)
-        return self.plan(Losses(proportional_losses(self.shape.config), rows))
+        losses = typical_losses(self.shape.config, self.shape.tied)
+        if not self.budget.compact_factors:
+            losses = replace(losses, blocks=proportional_losses(self.shape.config))
+        return self.plan(losses)
 
     @property
     def unchanged(self) -> bool:
@@ -62,12 +61,15 @@ class Planner:
         return max(target.predict(bundle)["file_bytes"] for target in self.targets.values())
 
     def plan(self, losses: Losses) -> Layout:
-        if self.budget.ratio is not None and self.capabilities.factors:
-            return plan_by_ratio(self.shape, self.budget, losses.layers)
-        planner = BytePlanner(self.shape, self.budget, self.capabilities, losses.layers, losses.rows)
-        if self.budget.bits is not None:
-            return self._plan_block_formats(planner, self.budget.bits)
-        return self._plan_file_size(planner)
+        budget = self.budget
+        if budget.ratio is not None and self.capabilities.factors:
+            return plan_by_ratio(self.shape, budget, losses.blocks)
+        planner = BytePlanner(self.shape, budget, self.capabilities, losses)
+        if budget.bits is None:
+            return self._plan_file_size(planner)
+        if self.capabilities.factors:
+            return plan_within_bits(planner, self.shape, budget)
+        return self._plan_block_formats(planner, budget.bits)
 
     def plan_by_scores(self, scores: list[float]) -> Layout:
         """Each block keeps a share of its parameters in proportion to its score."""
@@ -104,7 +106,7 @@ class Planner:
                 matrix_bytes = (fits + too_large) // 2
         return best
 
-    def _plan_block_formats(self, planner: BytePlanner, bits: int) -> Layout:
+    def _plan_block_formats(self, planner: BytePlanner, bits: float) -> Layout:
         """For a target with no factors: the bytes of its usual format for those bits, whose blocks' scales come on
         top, with the embedding at 4 bits or more."""
         config = self.shape.config
@@ -112,7 +114,7 @@ class Planner:
         if bits == 16:
             return smallest.in_floats()
 
-        def bytes_per_weight(nominal: int) -> float:
+        def bytes_per_weight(nominal: float) -> float:
             alike = (entry.bits for entry in self.capabilities.formats if int(entry.bits) == nominal)
             return max(alike, default=nominal) / 8
 
@@ -120,20 +122,16 @@ class Planner:
         if smallest.layer_bytes(config) > layer_bytes:
             widths = sorted({columns for _, columns in config.blocks[0].shapes().values()})
             raise InputError(
-                f"the {bits}-bit formats of {', '.join(self.targets)} need rows that are multiples of 256, and this "
-                f"model has {' and '.join(map(str, widths))}: the least that it can reach is "
-                f"--size {_megabytes(self.file_bytes(smallest))}",
+                f"--target {', '.join(self.targets)} cannot hold rows of {' and '.join(map(str, widths))} weights in "
+                f"{bits:g} bits, and its smallest formats need multiples of 256: the least that it can reach is "
+                f"--size {_megabytes(self.file_bytes(smallest))}"
             )
         embedding_weights = config.embedding_rows * config.hidden * (1 if self.shape.tied else 2)
         return planner.plan(layer_bytes + embedding_weights * bytes_per_weight(max(bits, 4)))
 
-    def advice(self, layout: Layout, losses: Losses) -> str | None:
-        """Set if `--size` would clearly do better with the same bytes."""
-        if self.budget.ratio is None or not (self.capabilities.quantizes and self.capabilities.factors):
+    def advice(self, layout: Layout) -> str | None:
+        """Set where `--ratio` takes choices from the planner that `--bits` alone would leave to it."""
+        if not self.budget.ratio or self.shape.factored or not (self.capabilities.quantizes and layout.quantized):
             return None
-        free = BytePlanner(self.shape, replace(self.budget, kv_ratio=0), self.capabilities, losses.layers, losses.rows)
-        best = free.plan(layout.matrix_bytes(self.shape.config))
-        if losses.of_layers(layout) + _UNNOTICED <= _WORTH_ADVISING * (losses.of_layers(best) + _UNNOTICED):
-            return None
-        size = self.file_bytes(layout) / 1e6
-        return f"--size {size:.3g}MB, in place of --bits and --ratio, should give a clearly better model"
+        bits = 8 * layout.matrix_bytes(self.shape.config) / self.shape.parameters
+        return f"--bits {max(bits, 1):.2g} without --ratio lets the planner spend the same bytes, for a better model"

@@ -23,6 +23,11 @@ class ModelShape:
     biased_layers: tuple[frozenset[str], ...] = ()
     """For each block, the layers that have a bias in the original, once its weights have been read."""
 
+    @property
+    def parameters(self) -> int:
+        """Of the original's linear layers, embedding and head."""
+        return self.config.linear_parameters + self.config.vocab * self.config.hidden * (1 if self.tied else 2)
+
     def cache(self, budget: Budget) -> CacheShape:
         return self.factored.cache if self.factored else cache_shape(self.config.attention, budget.kv_ratio)
 

@@ -51,7 +51,9 @@ def command(
     size: Annotated[
         str | None, Option(help="In place of --bits and --ratio: the best model within this size on disk, as in 55MB.")
     ] = None,
-    codebook: Annotated[str, Option(help="For 2 bits: e8p, or int, which takes less RAM in ONNX Runtime.")] = "e8p",
+    codebook: Annotated[
+        str, Option(help="trellis, e8p (QuIP#'s lattice), or int, which takes less RAM in ONNX Runtime.")
+    ] = "trellis",
     method: Annotated[str, Option(help="auto (our best), or a paper's: svd-llm, dipsvd, asvd, fwsvd or svd.")] = "auto",
     search_trials: Annotated[int, Option(help="For dipsvd: trials of Bayesian search for each block's ratio.")] = 0,
     recovery_order: Annotated[str, Option(help="Which factors recovery trains first: uv or vu.")] = "uv",

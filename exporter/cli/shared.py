@@ -27,11 +27,10 @@ Threads = Annotated[int | None, Option(help="Default: the fast cores. Never more
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace an earlier output, but nothing else.")]
 Bits = Annotated[
-    int | None, Option(help="Bits per stored weight: 2 (QuIP#'s E8P), 3, 4, 8 or 16. 4 with --ratio alone.")
+    float | None,
+    Option(help="A budget of 1 to 16 bits per original weight. With --ratio: the bits of every factor (4)."),
 ]
-Ratio = Annotated[
-    float | None, Option(help="Share of the linear layers' parameters REMOVED by factoring. 0.2 with --bits alone.")
-]
+Ratio = Annotated[float | None, Option(help="Share of the linear layers' parameters REMOVED by factoring.")]
 KvRatio = Annotated[
     float | None, Option(help="Share of the KV cache's width removed. Default: 0.25, or 0 with --ratio 0 or --size.")
 ]

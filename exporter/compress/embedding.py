@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -14,10 +15,13 @@ from exporter.job.workspace import Workspace
 from exporter.models.layout import POSITIONS_FORMAT, Band, Layout, any_quantized
 from exporter.nn.linear import decode, random_signs, rotate, rotate_hessian
 from exporter.stats.backward import EmbeddingStatistics
-from exporter.stats.embedding import BalancedRows, balanced_rows
+from exporter.stats.embedding import BalancedRows, balanced_rows, row_shares
 from quant.formats.matrix import AnyFormat, Matrix
+from quant.solvers.hessian import Hessian
 from quant.solvers.ldlq import damp, quantize
 from runtime_cpu.ir.decoder import Decoder, InputTransform
+
+_ROWS_AT_ONCE = 8192
 
 
 def quantize_embedding(
@@ -33,12 +37,14 @@ def quantize_embedding(
         return decoder
     quantized = []
     gains = []
+    shares = row_shares(statistics, decoder.config.embedding_rows)
     all_bands = [layout.embedding, layout.head] if layout.head else [layout.embedding]
     for rows, bands in zip(balanced_rows(decoder, statistics, rotated), all_bands, strict=True):
         if rotated:
             signs = random_signs(len(rows.gain), generator)
             rows = BalancedRows(rows.matrix, rows.gain * signs, rotate_hessian(rows.hessian * signs * signs[:, None]))
-        quantized.append(unpack(work.once(f"rows-{len(quantized)}", partial(_quantize_bands, rows, bands, rotated))))
+        packed = work.once(f"rows-{len(quantized)}", partial(_quantize_bands, rows, shares, bands, rotated))
+        quantized.append(unpack(packed))
         gains.append(rows.gain)
 
     def with_gain(transform: InputTransform, gain: Tensor) -> InputTransform:
@@ -57,17 +63,19 @@ def quantize_embedding(
     )
 
 
-def _quantize_bands(rows: BalancedRows, bands: tuple[Band, ...], rotated: bool) -> Tensors:
-    def quantize_piece(piece: Matrix, number_format: AnyFormat) -> Tensors:
-        weights = decode(piece).div_(rows.gain)
-        return pack([quantize(rotate(weights) if rotated else weights, number_format, rows.hessian)])
+def _quantize_bands(rows: BalancedRows, shares: Tensor, bands: tuple[Band, ...], rotated: bool) -> Tensors:
+    hessian = Hessian(rows.hessian)
+
+    def quantize_rows(start: int, stop: int, number_format: AnyFormat) -> Tensors:
+        weights = decode(rows.matrix.cut(start, stop)).div_(rows.gain)
+        return pack([quantize(rotate(weights) if rotated else weights, number_format, hessian, shares[start:stop])])
 
     matrices = []
     start = 0
     for band in bands:
-        pieces = rows.matrix.cut(start, start + band.rows).pieces()
-        jobs = [partial(quantize_piece, piece, band.format) for piece in pieces]
-        results = cluster.share(jobs, [piece.codes.size for piece in pieces])
+        spans = list(pairwise([*range(start, start + band.rows, _ROWS_AT_ONCE), start + band.rows]))
+        jobs = [partial(quantize_rows, *span, band.format) for span in spans]
+        results = cluster.share(jobs, [(last - first) * rows.matrix.columns for first, last in spans])
         matrices.append(Matrix.stack([unpack(result)[0] for result in results]))
         start += band.rows
     return pack(matrices)

@@ -1,23 +1,24 @@
 """Compress a decoder one block at a time, with the original's activations running beside the compressed ones."""
 
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from exporter.compress.compact import Latent
 from exporter.compress.embedding import quantize_embedding
-from exporter.compress.layer_fitting import fit_segments
+from exporter.compress.layer_fitting import Layer, fit_layer, fit_shared_thin_factor
 from exporter.compress.teacher import GroupActivations, TeacherBlock
 from exporter.job import cluster
 from exporter.job.cluster import Tensors
 from exporter.job.devices import fast_dtype, halves, here, seeded
 from exporter.job.memory import in_batches
 from exporter.job.stages import block_by_block
-from exporter.job.stored_blocks import pack, unpack
+from exporter.job.stored_blocks import pack_linear, pack_thin, unpack_linear, unpack_thin
 from exporter.job.workspace import Workspace
-from exporter.models.layout import Form, Layout, any_quantized
+from exporter.models.layout import Form, Layout, Side, any_quantized
 from exporter.nn.attention import AttentionNet
 from exporter.nn.block import BlockNet
 from exporter.nn.embedding import embed_windows
@@ -25,9 +26,10 @@ from exporter.nn.linear import InputTransformNet, LinearNet, random_signs, rotat
 from exporter.stats.moments import INPUT_DAMPING, Moments, average, balancing_gain, cross, gram, scale_hessian
 from exporter.stats.prediction import column_importance
 from exporter.stats.sensitivity import BlockStatistics, Statistics
+from quant.solvers.hessian import Hessian
 from quant.solvers.ldlq import damp
 from runtime_cpu.ir.config import Group
-from runtime_cpu.ir.decoder import Block, Decoder, InputTransform, Linear
+from runtime_cpu.ir.decoder import Block, Decoder, InputTransform, Linear, ThinFactor
 from targets.target import Capabilities
 
 _RIDGE = 1.0  # only the strong directions of the input are corrected; the weak ones would fit noise
@@ -91,10 +93,11 @@ class _BlockFitter:
         transform, linears = self._solve(group, x, targets, token_weights, biased)
         self.transforms[group.name] = transform
 
-        gained = in_batches(InputTransformNet(transform), x)
+        transform_net = InputTransformNet(transform, net.dtype)
+        transformed = in_batches(transform_net, x)
         outputs = []
         for name, layer in linears.items():
-            output = in_batches(LinearNet(layer, net.dtype, transform.rotated), gained)
+            output = in_batches(LinearNet(layer, net.dtype, transform_net.leaves_rotation), transformed)
             if biased:
                 wanted_mean = average(targets[name].flatten(0, 1), token_weights)
                 bias = wanted_mean - average(output.flatten(0, 1), token_weights)
@@ -136,32 +139,45 @@ class _BlockFitter:
 
         hessian = to_basis(to_basis(scale_hessian(moments.covariance, gain)).T)
         del moments
-        ridge_factor = cache(lambda: torch.linalg.cholesky(damp(hessian, _RIDGE)))
-        damped = cache(lambda: damp(hessian, INPUT_DAMPING))
 
-        def fit_layer(name: str, error_moment: Tensor, signs: Tensor) -> Tensors:
-            weight = to_basis(weights.pop(name) / gain)
-            error_moment = to_basis(error_moment.mul_(gain))
-            weight = weight + torch.cholesky_solve(error_moment.T, ridge_factor()).T  # regress the error on x
-            output_hessian = here(self._statistics.output_hessians[name])
-            tensors: Tensors = {}
-            for index, segment in enumerate(fit_segments(weight, self._forms[name], damped(), output_hessian, signs)):
-                tensors |= pack(segment, str(index))
-            return tensors
-
-        jobs = []
+        # The student's inputs differ from the teacher's, so each weight gains a ridge regression of its error on them.
+        ridge_factor = torch.linalg.cholesky(damp(hessian, _RIDGE))
+        layers = {}
         for name in group.layers:
-            form = self._forms[name]
             error_moment = _error_moment(weights[name], x, targets[name], token_weights, biased)
-            signs = random_signs(0 if form.format.is_float else form.rank or 0, self._generator)
-            jobs.append(partial(fit_layer, name, error_moment, signs))
-        results = cluster.share(jobs, [weight.numel() for weight in weights.values()])
+            correction = torch.cholesky_solve(to_basis(error_moment.mul_(gain)).T, ridge_factor).T
+            layers[name] = self._layer(name, correction.add_(to_basis(weights.pop(name) / gain)))
+        del ridge_factor, error_moment, correction
+        hessian = damp(hessian, INPUT_DAMPING)
 
-        linears = {}
-        for name, tensors in zip(group.layers, results, strict=True):
-            count = len(self._forms[name].segments())
-            linears[name] = Linear(tuple(unpack(tensors, str(index)) for index in range(count)))
-        return InputTransform(halves(gain), rotated), linears
+        thin = None
+        if self._forms[group.layers[0]].compact is Side.INPUT:
+            thin, hessian = _share_thin_factor(layers, hessian)
+        return InputTransform(halves(gain), rotated, thin), self._fit_layers(layers, Hessian(hessian))
+
+    def _layer(self, name: str, weight: Tensor) -> Layer:
+        form = self._forms[name]
+        rounding_loss = self._statistics.block_losses().layers[name](Form(form.format)) if form.compact else 0
+        return Layer(weight, form, here(self._statistics.output_hessians[name]), rounding_loss)
+
+    def _fit_layers(self, layers: dict[str, Layer], hessian: Hessian) -> dict[str, Linear]:
+        def job(layer: Layer, signs: Tensor) -> Tensors:
+            return pack_linear(fit_layer(layer, hessian, signs))
+
+        jobs = [partial(job, layer, random_signs(layer.form.rank or 0, self._generator)) for layer in layers.values()]
+        results = cluster.share(jobs, [layer.weight.numel() for layer in layers.values()])
+        return {name: unpack_linear(result) for name, result in zip(layers, results, strict=True)}
+
+
+def _share_thin_factor(layers: dict[str, Layer], hessian: Tensor) -> tuple[ThinFactor, Tensor]:
+    """The group's thin factor, and the Hessian of its output. Each layer's weight becomes its second factor."""
+    [packed] = cluster.share([lambda: pack_thin(fit_shared_thin_factor(list(layers.values()), hessian))], [1])
+    thin = unpack_thin(packed)
+    latent = Latent.of(thin, on_input=True)
+    regression = latent.regression(hessian)
+    for name, layer in layers.items():
+        layers[name] = replace(layer, weight=latent.second_factor(layer.weight, regression))
+    return thin, damp(latent.hessian(hessian), 1e-6)
 
 
 def _plus_drift(output: Tensor, teacher_residual: Tensor, student_residual: Tensor) -> Tensor:

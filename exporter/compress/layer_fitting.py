@@ -1,42 +1,89 @@
-"""Factor and quantize one linear layer W, given the Hessians of its inputs and outputs, H and G."""
+"""Factor and quantize linear layers W, given the Hessians of their inputs and outputs, H and G."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from exporter.compress.compact import Latent, choose_latent, round_thin
 from exporter.job.devices import array, precise, tensor
-from exporter.models.layout import Form
+from exporter.models.layout import Form, Side, shared_thin_factor
 from exporter.nn.linear import rotate
 from exporter.stats.moments import OUTPUT_DAMPING
-from exporter.stats.svd import whitened_svd
+from exporter.stats.svd import output_weighted_gram, whitened_svd
 from quant.formats.matrix import Matrix
+from quant.solvers.hessian import Hessian
 from quant.solvers.ldlq import damp, quantize
 from quant.solvers.products import linear
+from runtime_cpu.ir.decoder import Linear, ThinFactor
 
 _ROUNDING_DAMPING = 0.4
 
 
-def fit_segments(
-    weight: Tensor, form: Form, input_hessian: Tensor, output_hessian: Tensor, signs: Tensor
-) -> list[tuple[Matrix, ...]]:
-    """From the damped H, the undamped G, and a random sign for each component. A segment fits what those before it
-    leave."""
+@dataclass(frozen=True)
+class Layer:
+    weight: Tensor
+    form: Form
+    output_hessian: Tensor
+    """G, undamped."""
+    rounding_loss: float = 0
+    """That of the whole matrix in its form's format. Only compact factors read it."""
+
+
+def fit_shared_thin_factor(layers: Sequence[Layer], input_hessian: Tensor) -> ThinFactor:
+    """For the layers of a group whose forms are compact on the input side."""
+    shape = shared_thin_factor([layer.form for layer in layers], len(input_hessian))
+    assert shape is not None
+    gram = torch.zeros_like(input_hessian)
+    column_norms = torch.zeros(len(input_hessian))
+    for layer in layers:
+        gram += output_weighted_gram(layer.weight, damp(layer.output_hessian, OUTPUT_DAMPING))
+        column_norms += layer.weight.square().sum(0)
+    rounding_loss = sum(layer.rounding_loss for layer in layers)
+    latent = choose_latent(gram, input_hessian, column_norms.sqrt(), shape.rows, rounding_loss)
+    return round_thin(latent, gram, input_hessian, shape.format, on_input=True)
+
+
+def fit_layer(layer: Layer, input_hessian: Hessian, signs: Tensor) -> Linear:
+    """From the damped H, and a random sign for each component of plain factors. After a shared thin factor, the weight
+    is B and the Hessian the latent's."""
+    form = layer.form
+    if form.rank is None or form.compact is Side.INPUT:
+        return Linear(((quantize(layer.weight, form.format, input_hessian, layer.output_hessian, _ROUNDING_DAMPING),),))
+    if form.compact is Side.OUTPUT:
+        return _fit_compact_output(layer, form.rank, input_hessian)
+    weight = layer.weight
     segments: list[tuple[Matrix, ...]] = []
     for part in form.segments():
-        if segments:
+        if segments:  # a segment fits what those before it leave
             down, up = segments[-1]
             weight = weight - tensor(up.dense()) @ tensor(down.dense())
-        segments.append(_fit_matrices(weight, part, input_hessian, output_hessian, signs[: part.rank]))
-    return segments
+        segments.append(_fit_plain(weight, part, input_hessian, layer.output_hessian, signs[: part.rank]))
+    return Linear(tuple(segments))
 
 
-def _fit_matrices(
-    weight: Tensor, form: Form, input_hessian: Tensor, output_hessian: Tensor, signs: Tensor
+def _fit_compact_output(layer: Layer, rank: int, input_hessian: Hessian) -> Linear:
+    """The input side's recipe on Wᵀ, in which H and G change places."""
+    transposed = layer.weight.T
+    number_format = layer.form.format
+    damped_output = damp(layer.output_hessian, OUTPUT_DAMPING)
+    gram = output_weighted_gram(transposed, input_hessian.matrix)
+    latent = choose_latent(gram, damped_output, transposed.norm(dim=0), rank, layer.rounding_loss)
+    thin = round_thin(latent, gram, damped_output, number_format, on_input=False)
+
+    latent = Latent.of(thin, on_input=False)
+    weight = latent.second_factor(transposed, latent.regression(damped_output)).T
+    first = quantize(weight, number_format, input_hessian, latent.hessian(layer.output_hessian), _ROUNDING_DAMPING)
+    return Linear(((first,),), thin=thin)
+
+
+def _fit_plain(
+    weight: Tensor, form: Form, input_hessian: Hessian, output_hessian: Tensor, signs: Tensor
 ) -> tuple[Matrix, ...]:
-    if form.rank is None:
-        return (quantize(weight, form.format, input_hessian, output_hessian, _ROUNDING_DAMPING),)
     damped_output = damp(output_hessian, OUTPUT_DAMPING)
-    up, down = factor(weight, input_hessian, damped_output, form.rank)
+    up, down = factor(weight, input_hessian.matrix, damped_output, len(signs))
     if form.format.is_float:
         return as_floats(down, up)
 
@@ -48,7 +95,7 @@ def _fit_matrices(
 
     # Solve the second factor again, by least squares, for the first as it was rounded.
     down = tensor(first.dense())
-    latent_by_input = linear(down, input_hessian)
+    latent_by_input = linear(down, input_hessian.matrix)
     latent_hessian = linear(latent_by_input, down)
     up = torch.linalg.solve(damp(precise(latent_hessian), 1e-4), precise(linear(latent_by_input, weight))).T
     return first, quantize(up, form.format, damp(latent_hessian), output_hessian, _ROUNDING_DAMPING)

@@ -40,8 +40,8 @@ class TeacherBlock:
     def _run_group(self, group: Group, x: Tensor, residual: Tensor) -> list[Tensor]:
         net = self.net
         x = self.inputs[group.name] = self.as_compute_dtype(x)
-        gained = in_batches(net.transforms[group.name], x)
-        outputs = {name: in_batches(net.linears[name], gained) for name in group.layers}
+        transformed = in_batches(net.transforms[group.name], x)
+        outputs = {name: in_batches(net.linears[name], transformed) for name in group.layers}
         net.release()
         self.activations[group.name] = GroupActivations(residual, outputs)
         return list(outputs.values())
@@ -77,8 +77,7 @@ class TeacherBlock:
 
     def weights(self, group: Group) -> Tensors:
         """The matrices of a group, with its gain folded in."""
-        gain = self.net.transforms[group.name].value()
-        return {name: self.projected(name, self.net.linears[name].dense()) * gain for name in group.layers}
+        return {name: self.projected(name, self.net.weight(group, name)) for name in group.layers}
 
 
 def _project(projection: Projection, outputs: Tensor) -> Tensor:

@@ -139,7 +139,7 @@ def _remedies(options: Options) -> list[str]:
     can_factor = all(each.factors for each in capabilities)
     quantizes = any(each.quantizes for each in capabilities)
     has_budget = options.planned and quantizes
-    has_ratio = can_factor and not has_budget and options.removed > 0
+    has_ratio = can_factor and options.by_ratio and options.removed > 0
     helps = {
         "a larger --size": has_budget,
         "more --bits": quantizes and not has_budget and options.bits != 16,

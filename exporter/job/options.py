@@ -19,13 +19,13 @@ DEFAULT_KV_RATIO = 0.25
 DEFAULT_BITS = 4
 CHOICES: dict[str, tuple[Any, ...]] = {
     "target": tuple(TARGETS),
-    "bits": (2, 3, 4, 8, 16),
-    "codebook": ("e8p", "int"),
+    "codebook": ("trellis", "e8p", "int"),
     "method": ("auto", "svd-llm", "dipsvd", "asvd", "fwsvd", "svd"),
     "recovery_order": ("uv", "vu"),
     "device": ("auto", "cpu", "cuda", "mps"),
     "effort": ("none", "standard", "max"),
 }
+_NOT_SETTINGS = "model base target output max_kl device memory report dry_run overwrite".split()
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 Location = str | PathLike[str]
@@ -58,11 +58,14 @@ class Budget:
     """The options that the planner reads."""
 
     file_bytes: int | None
-    bits: int | None
+    bits: float | None
+    """For each stored weight if there is a ratio, and otherwise for each of the original's."""
     ratio: float | None
     kv_ratio: float
     keep_whole: bool
+    """Whether a layer may stay whole."""
     codebook: str
+    compact_factors: bool
     richer_leading: bool
     """Whether each layer's leading components get more bits, as in DipSVD."""
     fits_biases: bool
@@ -89,12 +92,12 @@ class Options:
     base: Location | None = None
     target: str | list[str] | tuple[str, ...] = "gguf"
     output: Location | None = None
-    bits: int | None = None
+    bits: float | None = None
     ratio: float | None = None
     kv_ratio: float | None = None
     keep_whole: bool = False
     size: str | int | None = None
-    codebook: str = "e8p"
+    codebook: str = "trellis"
     method: str = "auto"
     search_trials: int = 0
     effort: str = "standard"
@@ -118,10 +121,14 @@ class Options:
         require(self.targets, "name at least one --target")
         for name, allowed in CHOICES.items():
             for value in self.targets if name == "target" else [getattr(self, name)]:
-                known = value in allowed or (name == "bits" and value is None)
-                require(known, f"--{name.replace('_', '-')} must be one of {', '.join(map(str, allowed))}, not {value}")
+                require(
+                    value in allowed,
+                    f"--{name.replace('_', '-')} must be one of {', '.join(map(str, allowed))}, not {value}",
+                )
         for name, share in (("ratio", self.ratio), ("kv-ratio", self.kv_ratio)):
             require(share is None or 0 <= share < 1, f"--{name} is the share removed, from 0 to below 1, not {share}")
+        is_number = isinstance(self.bits, int | float)
+        require(self.bits is None or (is_number and 1 <= self.bits <= 16), f"--bits must be 1 to 16, not {self.bits}")
         parse_bytes("size", self.size)
         parse_bytes("memory", self.memory)
         require(self.search_trials >= 0, f"--search-trials must be 0 or more, not {self.search_trials}")
@@ -163,8 +170,13 @@ class Options:
 
     @property
     def planned(self) -> bool:
-        """Whether the planner chooses the bits and ranks, within a budget of bytes."""
+        """Whether the budget is the file's size, given or by default."""
         return self.bits is None and self.ratio is None
+
+    @property
+    def by_ratio(self) -> bool:
+        """Whether a share of the parameters is removed, with every factor in one format. The papers' methods do."""
+        return self.ratio is not None or self.method != "auto"
 
     @property
     def removed(self) -> float:
@@ -187,7 +199,7 @@ class Options:
     def for_target(self, capabilities: Capabilities) -> Options:
         """As they apply to one of several targets."""
         if not capabilities.quantizes:
-            return replace(self, bits=16, size=None)
+            return replace(self, bits=16, ratio=self.removed, size=None)
         if not capabilities.factors and not self.planned:
             return replace(self, ratio=0)
         return self
@@ -196,10 +208,11 @@ class Options:
         return Budget(
             file_bytes=self.size_bytes,
             bits=None if self.planned else self.bits or DEFAULT_BITS,
-            ratio=None if self.planned else self.removed,
+            ratio=self.removed if self.by_ratio else None,
             kv_ratio=self.cache_removed,
-            keep_whole=self.keep_whole,
+            keep_whole=self.keep_whole or self.planned,
             codebook=self.codebook,
+            compact_factors=self.method == "auto",
             richer_leading=self.method == "dipsvd",
             fits_biases=self.method == "auto" or self.bits != 16,
         )
@@ -210,21 +223,11 @@ class Options:
     def settings(self) -> dict[str, Any]:
         """What shaped the weights. Paths lose their folders, which are nobody else's business."""
         settings = asdict(self)
-        for name in (
-            "model",
-            "base",
-            "target",
-            "output",
-            "max_kl",
-            "device",
-            "memory",
-            "report",
-            "dry_run",
-            "overwrite",
-        ):
+        for name in _NOT_SETTINGS:
             del settings[name]
         for name in ("calibration", "recovery_data"):
             settings[name] = settings[name] and Path(settings[name]).name
-        if not self.planned:
-            settings.update(bits=self.bits or DEFAULT_BITS, ratio=self.removed)
+        budget = self.budget()
+        settings["bits"] = int(budget.bits) if budget.bits and budget.bits % 1 == 0 else budget.bits
+        settings["ratio"] = budget.ratio
         return {**settings, "kv_ratio": self.cache_removed, "size": self.size_bytes}

@@ -34,7 +34,7 @@ def _default_name(options: Options, model_name: str, target_name: str) -> str:
     if not target.capabilities.quantizes:
         label = f"ratio{options.removed:g}"
     elif not options.planned:
-        label = f"{options.bits or DEFAULT_BITS}bit"
+        label = f"{options.bits or DEFAULT_BITS:g}bit"
     elif options.size_bytes:
         label = f"{options.size_bytes / 1e6:g}MB"
     else:

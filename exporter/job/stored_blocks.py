@@ -12,9 +12,9 @@ from exporter.job.cluster import Tensors
 from exporter.job.workspace import Workspace
 from quant.formats import bfloat16
 from quant.formats.matrix import Matrix
-from runtime_cpu.io.gguf_schema import Parts, block_tensors, matrix_tensors
+from runtime_cpu.io.gguf_schema import Parts, block_tensors, linear_tensors, matrix_tensors, thin_tensors
 from runtime_cpu.ir.config import Config
-from runtime_cpu.ir.decoder import Block
+from runtime_cpu.ir.decoder import Block, Linear, ThinFactor
 
 _CACHE_HEADS = "cache.heads"
 
@@ -35,16 +35,34 @@ def _as_parts(tensors: Tensors) -> Parts:
     return Parts({name: _as_array(values) for name, values in tensors.items()}, True)
 
 
-def pack(matrices: Iterable[Matrix], name: str = "matrix") -> Tensors:
+def pack(matrices: Iterable[Matrix]) -> Tensors:
     tensors = {}
     for index, matrix in enumerate(matrices):
-        for key, values in matrix_tensors(f"{name}.{index}", matrix):
+        for key, values in matrix_tensors(f"matrix.{index}", matrix):
             tensors[key] = _as_tensor(values)
     return tensors
 
 
-def unpack(tensors: Tensors, name: str = "matrix") -> tuple[Matrix, ...]:
-    return _as_parts(tensors).matrices(name)
+def unpack(tensors: Tensors) -> tuple[Matrix, ...]:
+    return _as_parts(tensors).matrices("matrix")
+
+
+def pack_linear(linear: Linear) -> Tensors:
+    return {name: _as_tensor(values) for name, values in linear_tensors({"layer": linear})}
+
+
+def unpack_linear(tensors: Tensors) -> Linear:
+    return _as_parts(tensors).linear("layer")
+
+
+def pack_thin(thin: ThinFactor) -> Tensors:
+    return {name: _as_tensor(values) for name, values in thin_tensors("group", thin)}
+
+
+def unpack_thin(tensors: Tensors) -> ThinFactor:
+    thin = _as_parts(tensors).thin("group")
+    assert thin is not None
+    return thin
 
 
 @dataclass(frozen=True)

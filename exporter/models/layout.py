@@ -149,6 +149,11 @@ class Layout:
         embedding = sum(band.rows * band.format.row_bytes(config.hidden) for band in self.bands())
         return embedding + self.layer_bytes(config)
 
+    def expansion_bytes(self, config: Config) -> int:
+        """Of a low-rank cache's matrices."""
+        mixers = (block.mixer for block in config.blocks if block.mixer.full_cache != self.cache)
+        return sum(MatrixShape(self.expansion, *mixer.expansion_shape(self.cache)).bytes for mixer in mixers)
+
     def in_floats(self) -> Layout:
         blocks = tuple(
             {name: Form(FLOAT16, form.rank, compact=form.compact) for name, form in forms.items()}

@@ -1,8 +1,8 @@
 """SVD-LLM's sequential recovery of float factors: adapt one factor of every layer and merge, then the other."""
 
 import math
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,14 +43,27 @@ class _LoraFactor(nn.Module):
         return MatrixNet(Matrix.from_floats(array(weight)), self.factor.dtype)
 
 
-def _factor_pairs(block: BlockNet) -> list[Any]:
-    segments: list[Any] = [segment for linear in block.linears.values() for segment in linear.segments]
-    return [segment for segment in segments if len(segment) == 2]
+def _factors(block: BlockNet, place: int) -> Iterator[tuple[nn.Module, str]]:
+    """Each first factor (place 0) or second factor (1), as the module that holds it and its name there."""
+    for group in block.config.groups:
+        shared = block.transforms[group.name].thin
+        if shared is not None and place == 0:
+            yield shared, "factor"
+        for name in group.layers:
+            layer = block.linears[name]
+            for segment in layer.segments:
+                own = [(segment, key) for key, _ in segment.named_children()]
+                if layer.thin is not None:
+                    own.append((layer.thin, "factor"))
+                if len(own) == 2:
+                    yield own[place]
+                elif shared is not None and place == 1:
+                    yield own[0]
 
 
 def _merge(place: int, block: BlockNet) -> None:
-    for pair in _factor_pairs(block):
-        pair[place] = pair[place].merged()
+    for holder, name in list(_factors(block, place)):
+        setattr(holder, name, getattr(holder, name).merged())
 
 
 def recover(decoder: Decoder, data: TrainingData, windows: int, order: str, seed: int, work: Workspace) -> Decoder:
@@ -61,9 +74,10 @@ def recover(decoder: Decoder, data: TrainingData, windows: int, order: str, seed
         place = _PLACES[name]
         adapters = []
         for block in student.blocks:
-            for pair in _factor_pairs(block):
-                pair[place] = _LoraFactor(pair[place], generator)
-                adapters += [pair[place].up, pair[place].down]
+            for holder, key in list(_factors(block, place)):
+                adapted = _LoraFactor(getattr(holder, key), generator)
+                setattr(holder, key, adapted)
+                adapters += [adapted.up, adapted.down]
         train(student, data, math.ceil(windows / 2), f"Recovering W_{name}", work / name, adapters)
         decoder = student.store(work / name, partial(_merge, place))
     return decoder

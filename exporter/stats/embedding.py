@@ -41,10 +41,16 @@ def balanced_rows(decoder: Decoder, statistics: EmbeddingStatistics, with_gain: 
     return balanced
 
 
+def row_shares(statistics: EmbeddingStatistics, rows: int) -> Tensor:
+    """How much each row counts."""
+    shares = torch.full([rows], _UNSEEN_SHARE / len(statistics.shares))
+    shares[: len(statistics.shares)] += (1 - _UNSEEN_SHARE) * statistics.shares
+    return shares
+
+
 def predict_row_losses(decoder: Decoder, statistics: EmbeddingStatistics, with_gain: bool) -> list[RowsLoss]:
     """For the embedding, and then for an untied head."""
-    shares = torch.full([decoder.config.embedding_rows], _UNSEEN_SHARE / decoder.config.vocab)
-    shares[: len(statistics.shares)] += (1 - _UNSEEN_SHARE) * statistics.shares
+    shares = row_shares(statistics, decoder.config.embedding_rows)
 
     def predict(rows: BalancedRows) -> RowsLoss:
         sizes = torch.cat([decode(piece).div_(rows.gain).square_().sum(1) for piece in rows.matrix.pieces()])

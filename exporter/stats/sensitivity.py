@@ -13,11 +13,12 @@ from torch import Tensor
 
 from exporter.job import cluster
 from exporter.job.cluster import Tensors
+from exporter.job.devices import array
 from exporter.job.workspace import Workspace
 from exporter.stats.backward import NORMED_KEYS, EmbeddingStatistics, Trace, backward_pass
-from exporter.stats.losses import LayerLosses
+from exporter.stats.losses import BlockLosses, LayerLoss, LossModel, Spectrum
 from exporter.stats.moments import Moments, gram, squared_norms
-from exporter.stats.prediction import LayerLoss, prediction_jobs
+from exporter.stats.prediction import prediction_jobs
 from runtime_cpu.ir.decoder import Decoder
 
 _USUAL_SIZES = 4  # times the median
@@ -31,6 +32,12 @@ class BlockStatistics:
     """G for each linear layer, and for NORMED_KEYS."""
     losses: Tensors = field(default_factory=dict)
     """For each linear layer, the rows of its `LayerLoss`."""
+    spectra: Tensors = field(default_factory=dict)
+    """For each group or layer that may have compact factors, the rows of its `Spectrum`."""
+
+    def block_losses(self) -> BlockLosses:
+        layers: dict[str, LossModel] = {name: LayerLoss(*array(rows).copy()) for name, rows in self.losses.items()}
+        return BlockLosses(layers, {name: Spectrum(*array(rows).copy()) for name, rows in self.spectra.items()})
 
     def flatten(self) -> Tensors:
         return {f"{kind}/{name}": values for kind, own in vars(self).items() for name, values in own.items()}
@@ -54,9 +61,8 @@ class Statistics:
         """Mapped from disk, on the CPU."""
         return BlockStatistics.unflatten(self._work.load(index))
 
-    def layer_losses(self) -> LayerLosses:
-        blocks = map(self.for_block, range(self.block_count))
-        return [{name: LayerLoss(*rows.tolist()) for name, rows in block.losses.items()} for block in blocks]
+    def block_losses(self) -> list[BlockLosses]:
+        return [self.for_block(index).block_losses() for index in range(self.block_count)]
 
 
 def measure(decoder: Decoder, windows: Tensor, work: Workspace, seed: int, predict: bool = True) -> Statistics:
@@ -81,11 +87,12 @@ def _summarize(trace: Trace, predict: bool) -> Tensors:
             statistics.output_hessians[name] = _output_hessian(trace.gradients.pop(name), relative_sizes)
         if predict:
             jobs |= prediction_jobs(trace.net, group, Moments.of(x, weights), statistics.output_hessians)
-    shapes = trace.net.config.shapes()
-    costs = [shapes[name][0] * shapes[name][1] for name in jobs]
-    for losses in cluster.share(list(jobs.values()), costs):
-        statistics.losses.update(losses)
-    return statistics.flatten()
+    sizes_by_job = {name: rows * columns for name, (rows, columns) in trace.net.config.shapes().items()}
+    costs = [sizes_by_job.get(name, trace.net.config.hidden**2) for name in jobs]
+    summary = statistics.flatten()
+    for predictions in cluster.share(list(jobs.values()), costs):
+        summary |= predictions
+    return summary
 
 
 def _output_hessian(gradient: Tensor, input_sizes: Tensor) -> Tensor:

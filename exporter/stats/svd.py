@@ -36,3 +36,15 @@ def whitened_svd(weight: Tensor, inputs: Tensor, outputs: Tensor, rank: int | No
     up = torch.linalg.solve_triangular(lower.mH, basis * roots[..., None, :], upper=True)
     down = times((basis / roots[..., None, :]).mH, weighted)
     return Factors(up, down, energies)
+
+
+def output_weighted_gram(weight: Tensor, outputs: Tensor) -> Tensor:
+    """M = Wᵀ G W. Those of layers that share an input add up."""
+    return times(weight.T, times(outputs, weight))
+
+
+def whitened_directions(gram: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The σ² of the same SVD from M = `gram`, smallest first, and the directions of the input S V as columns."""
+    lower = torch.linalg.cholesky(inputs)
+    energies, basis = torch.linalg.eigh(times(lower.T, times(gram, lower)))
+    return energies.clamp(min=0), times(lower, basis)
