@@ -14,6 +14,17 @@ __all__ = ["GateError", "export"]
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 wrapt.register_post_import_hook(lambda config: setattr(config, "HF_UPDATE_DOWNLOAD_COUNTS", False), "datasets.config")
 
+_LONGEST_TIMEOUT = 10**6  # seconds; the hub's HTTP client overflows at 24 days
+
+
+def _bound_timeouts(constants: Any) -> None:
+    """Users set these to a huge number to mean "never"."""
+    for name in ("HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"):
+        setattr(constants, name, min(getattr(constants, name), _LONGEST_TIMEOUT))
+
+
+wrapt.register_post_import_hook(_bound_timeouts, "huggingface_hub.constants")
+
 
 class GateError(RuntimeError):
     """The work finished, but its result missed a gate, such as `max_kl`. `summary` has the figures."""

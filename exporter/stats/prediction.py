@@ -45,7 +45,7 @@ def prediction_jobs(
         output_eigenvalue = typical_eigenvalue(output_hessian)
         factors = whitened_svd(weight, input_hessian, output_hessian)
         energies = precise(factors.energies)
-        dropped = energies.sum() - energies.cumsum(0)
+        dropped = (energies.sum() - energies.cumsum(0)).clamp(min=0)
 
         # Between plain factors, both Hessians are diag(σ), whose typical eigenvalue depends on the rank.
         logs = (energies + 1e-7 * energies[0] + 1e-30).log()

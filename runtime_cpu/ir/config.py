@@ -166,25 +166,3 @@ class Config:
     def linear_parameters(self) -> int:
         """Of all blocks' layers, whole and with a full cache."""
         return sum(rows * columns for block in self.blocks for rows, columns in block.shapes().values())
-
-    # TRANSITIONAL: the flat view, until every caller reads `blocks`.
-    def __getattr__(self, name):  # type: ignore
-        from runtime_cpu.ir.flat_config import FlatConfig
-
-        if name.startswith("_") or name in ("blocks",):
-            raise AttributeError(name)
-        block = self.blocks[0]
-        flat = self.__dict__.get("_flat") or self.__dict__.setdefault("_flat", FlatConfig.of(self))
-        shims = {
-            "readers": {group.name: group.layers for group in block.groups},
-            "shapes": block.shapes,
-            "output_norms": block.output_norms,
-            "full_cache": block.mixer.full_cache,
-            "expansion_shape": block.mixer.expansion_shape,
-            "window": lambda index: self.blocks[index].mixer.window,
-            "rope": lambda index, length=0: (
-                self.blocks[index].mixer.rope.frequencies_at(length),
-                self.blocks[index].mixer.rope.amplitude,
-            ),
-        }
-        return shims[name] if name in shims else getattr(flat, name)

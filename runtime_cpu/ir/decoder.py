@@ -10,11 +10,6 @@ from numpy.typing import NDArray
 from quant.formats.matrix import Matrix
 from runtime_cpu.ir.config import BlockConfig, CacheShape, Config
 
-# TRANSITIONAL: callers should read `BlockConfig.groups`.
-INPUT_OF = {"q": "attention", "k": "attention", "v": "attention", "o": "attended"}
-INPUT_OF |= {"gate": "mlp", "up": "mlp", "down": "gated"}
-NORMED = ("attention", "mlp")
-
 
 @dataclass(frozen=True)
 class ThinFactor:

@@ -1,5 +1,9 @@
 """Options that cannot be met are refused by name."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 
@@ -11,7 +15,8 @@ import pytest
         ({"ratio": float("nan")}, "share removed"),
         ({"ratio": 0.95}, "the most for this model is 0.75"),
         ({"bits": 4, "kv_ratio": 0.9}, "the most for this model is 0.75"),
-        ({"bits": 5}, "--bits must be one of"),
+        ({"bits": 0.5}, "--bits must be 1 to 16"),
+        ({"bits": 7, "ratio": 0.2}, "--bits must be one of"),
         ({"target": "coreml"}, "--target must be one of"),
         ({"size": "big"}, "such as 55MB"),
         ({"size": "1MB", "bits": 2}, "drop --bits"),
@@ -26,3 +31,10 @@ import pytest
 )
 def test_options(refused, options, message):
     refused(message, **options)
+
+
+def test_a_huge_hub_timeout_is_one_that_the_system_can_wait_for():
+    script = "import exporter, os, select; from huggingface_hub import constants as c; r, w = os.pipe(); "
+    script += "p = select.poll(); p.register(w); print(len(p.poll(1000 * c.HF_HUB_ETAG_TIMEOUT)))"
+    environment = os.environ | {"HF_HUB_ETAG_TIMEOUT": "1500000000"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment).strip() == b"1"

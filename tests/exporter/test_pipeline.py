@@ -14,18 +14,56 @@ from exporter.evaluate import verification
 from exporter.evaluate.quality import perplexity, text_windows
 from exporter.job.options import Options
 from runtime_cpu.io.gguf_file import read_gguf
+from runtime_cpu.io.gguf_schema import decoder_tensors
 from runtime_cpu.loading import inspect
 from tests import tiny
 
 
 def test_two_bits_factors_every_layer_and_narrows_the_cache(two_bit, gguf_path):
-    assert (two_bit["factored_linears"], two_bit["whole_linears"], two_bit["formats"]) == (14, 0, {"e8p": 28})
-    assert 0.2 <= two_bit["parameters_removed"] < 0.25
+    assert (two_bit["factored_linears"], two_bit["whole_linears"]) == (14, 0)
+    assert all(name.startswith("trellis") for name in two_bit["formats"])
     assert two_bit["file_bytes"] == Path(gguf_path).stat().st_size
     for output, item_bytes in zip(two_bit["outputs"], (2, 4), strict=True):
         full = 2 * 2 * 2 * 32 * item_bytes
         assert output["kv_bytes_per_token"] == runtime_cpu.load(output["path"]).engine.kv_bytes_per_token == 0.75 * full
     assert two_bit["perplexity"] < 1.1 * two_bit["original_perplexity"]
+
+
+@pytest.mark.parametrize("bits", [1.5, 2, 3.3, 8])
+def test_bits_are_a_budget_for_every_matrix(export, bits):
+    summary = export(bits=bits, max_kl=np.inf)
+    arrays = dict(decoder_tensors(read_gguf(Path(summary["path"])).decoder))
+    spent = sum(array.nbytes for name, array in arrays.items() if not name.endswith(("gain", "bias", "pairs", "mix")))
+    assert 0.95 * bits <= 8 * spent / summary["original_parameters"] <= bits
+    assert (summary["whole_linears"], summary["cache_removed"]) == (0, 0.25)
+
+
+def test_whole_layers_and_a_full_cache_may_be_allowed(export):
+    summary = export(bits=6, keep_whole=True, kv_ratio=0)
+    assert summary["whole_linears"] > 0
+    assert summary["cache_removed"] == 0
+    assert export(bits=16, keep_whole=True, kv_ratio=0)["kl_divergence"] < 1e-5
+
+
+@pytest.mark.parametrize(("codebook", "name"), [("trellis", "trellis2"), ("e8p", "e8p"), ("int", "int2")])
+def test_with_a_ratio_every_factor_has_those_bits(export, codebook, name):
+    summary = export(bits=2, ratio=0.2, codebook=codebook)
+    assert summary["formats"].keys() == {name}
+    assert summary["whole_linears"] == 0
+    assert 0.2 <= summary["parameters_removed"] < 0.25
+    assert "without --ratio" in summary["advice"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bits": 2.2, "ratio": 0.2}, "one of 1.5, 2, 2.5"),
+        ({"bits": 2.5, "ratio": 0.2, "codebook": "e8p"}, "one of 2, 3"),
+    ],
+)
+def test_bits_that_no_format_has_are_refused_with_a_ratio(export, options, message):
+    with pytest.raises(runtime_cpu.InputError, match=message):
+        export(**options)
 
 
 def test_more_bits_give_a_closer_model(export):
@@ -39,7 +77,9 @@ def test_our_method_beats_plain_whitening(export):
 
 
 @pytest.mark.parametrize(
-    "options", [{"bits": 2}, {"bits": 16, "method": "svd-llm"}, {"bits": 2, "method": "svd-llm"}], ids=str
+    "options",
+    [{"bits": 2}, {"bits": 16, "ratio": 0.3}, {"bits": 16, "method": "svd-llm"}, {"bits": 2, "method": "svd-llm"}],
+    ids=str,
 )
 def test_training_helps(export, brief_training, options, tmp_path):
     model = tiny.save_model(tmp_path / "model")
@@ -118,7 +158,7 @@ def test_collapse_fails_unless_the_gate_is_lifted(export, monkeypatch):
         assert verdict(score, divergence, max_kl=np.inf) is None
     monkeypatch.setattr(verification, "COLLAPSE", 0.5)
     with pytest.raises(GateError, match=r"collapsed.*a lower --ratio"):
-        export(bits=2)
+        export(bits=2, ratio=0.2)
 
 
 def test_tokens_equal_hugging_faces(checkpoint, gguf_path):
@@ -143,7 +183,7 @@ def test_a_folder_with_only_tokenizer_json_exports(export, checkpoint, tmp_path)
 
 def test_settings_are_recorded_without_paths(gguf_path):
     settings = inspect(Path(gguf_path))["settings"]
-    assert settings.items() >= {"bits": 2, "ratio": 0.2, "kv_ratio": 0.25, "calibration": "calibration.txt"}.items()
+    assert settings.items() >= {"bits": 2, "ratio": None, "kv_ratio": 0.25, "calibration": "calibration.txt"}.items()
 
 
 def test_perplexity_follows_the_protocol(export, checkpoint):

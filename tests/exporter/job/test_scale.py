@@ -26,7 +26,7 @@ def staged(checkpoint, text_file):
             "steps": 12,
         } | options
         command = [sys.executable, *launcher, "-m", "tests.staged", json.dumps(options), *stage]
-        result = subprocess.run(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2])
+        result = subprocess.run(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[3])
         assert result.returncode == (-signal.SIGKILL if stage else 0)
         return [json.loads(line) for line in result.stdout.splitlines()]
 

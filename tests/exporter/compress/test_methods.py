@@ -12,8 +12,8 @@ import transformers
 
 import runtime_cpu
 from exporter.allocate.by_ratio import plan_by_ratio
-from exporter.allocate.menus import proportional_losses
 from exporter.allocate.shape import ModelShape
+from exporter.allocate.unmeasured import proportional_losses
 from exporter.compress.layer_fitting import factor
 from exporter.compress.methods import METHODS, BlockImportance, definite, measure_importance
 from exporter.evaluate.tasks import run_tasks
