@@ -46,7 +46,7 @@ class TrellisCodes:
     def _disk_words(self) -> NDArray[np.uint16]:
         nibbles = lines_to_groups(self._format.streams(self._matrix.codes)).reshape(-1, len(self._word_planes))
         shifts = 4 * np.arange(len(self._word_planes), dtype=np.uint16)
-        return np.bitwise_or.reduce(nibbles << shifts, 1)
+        return np.bitwise_or.reduce(nibbles << shifts, 1, np.uint16)
 
     def _disk_third_stream(self) -> NDArray[np.uint16]:
         """Two groups to a byte."""

@@ -14,7 +14,6 @@ from safetensors.numpy import load_file, save_file
 
 import runtime_cpu
 from exporter import pipeline
-from exporter.allocate import planner
 from runtime_cpu import InputError
 from runtime_cpu.loading import inspect, read_figures
 from targets.bench.latency import logit_error
@@ -30,7 +29,7 @@ def folder(export):
 
 
 def test_a_recovered_folder_has_the_gguf_logits_and_exports_without_recovery(export, brief_training, monkeypatch):
-    hf, gguf = export(target=["hf", "gguf"], bits=16, effort="standard")["outputs"]
+    hf, gguf = export(target=["hf", "gguf"], bits=16, ratio=0.2, effort="standard")["outputs"]
     wanted = runtime_cpu.load(gguf["path"]).logits(IDS)
     assert logit_error(tiny.transformers_logits(hf["path"], IDS), wanted) < 0.002
     monkeypatch.delattr(pipeline, "recover")
@@ -119,7 +118,6 @@ def test_figures_need_no_weights_and_damage_is_named(folder, tmp_path):
         read_figures(shard.parent)
 
 
-def test_size_is_advised_only_where_it_is_accepted(export, monkeypatch):
-    monkeypatch.setattr(planner, "_WORTH_ADVISING", 0)
-    assert "--size" in export(bits=16)["advice"]
+def test_a_budget_is_advised_only_where_it_is_accepted(export):
+    assert "without --ratio" in export(bits=8, ratio=0.2)["advice"]
     assert export(target="hf", ratio=0.2)["advice"] is None

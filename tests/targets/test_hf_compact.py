@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
+import runtime_cpu
 from exporter.models.layout import layout_of
 from runtime_cpu import InputError
 from runtime_cpu.io.hf_folder import read_config, read_hf_folder
@@ -28,10 +29,11 @@ def folder(tmp_path_factory):
     return path
 
 
-def test_transformers_and_our_reader_give_the_descriptions_logits(folder):
+def test_transformers_our_reader_and_our_kernels_give_the_descriptions_logits(folder):
     wanted = tiny.pytorch_logits(BUNDLE.decoder, IDS)
     assert logit_error(tiny.transformers_logits(folder, IDS), wanted) < 1e-4
     assert logit_error(tiny.pytorch_logits(read_hf_folder(folder).decoder, IDS), wanted) < 1e-4
+    assert logit_error(runtime_cpu.load(folder).logits(IDS), wanted) < 0.005
     assert TARGET.predict(BUNDLE)["file_bytes"] == sum(file.stat().st_size for file in folder.iterdir())
     assert TARGET.replaces(folder)
 

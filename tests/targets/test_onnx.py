@@ -47,7 +47,11 @@ def test_cached_decoding_matches_prefill_past_2048_tokens(name, tolerance, tmp_p
 
 
 @pytest.mark.parametrize(
-    "options", [{"bits": bits} for bits in (2, 3, 4, 8, 16)] + [{"bits": 2, "codebook": "int"}], ids=str
+    "options",
+    [{"bits": bits, "ratio": 0.2} for bits in (2, 3, 4, 8, 16)]
+    + [{"bits": 2, "ratio": 0.2, "codebook": codebook} for codebook in ("int", "e8p")]
+    + [{"bits": 3}],
+    ids=str,
 )
 def test_perplexity_matches_the_gguf(export, options):
     models = [runtime_cpu.load(each["path"]) for each in export(target=["gguf", "onnx"], **options)["outputs"]]
@@ -85,8 +89,7 @@ def test_graph_uses_pinned_versions_and_stock_operators(onnx_path):
 
 def test_two_bit_weights_take_two_bits_on_disk_and_tied_ones_are_stored_once(two_bit, export, tmp_path):
     gguf, folder_figures = two_bit["outputs"]
-    table = 65536 * 4  # E8P's expansion
-    assert Path(folder_figures["path"], "model.onnx.data").stat().st_size - table < 1.15 * gguf["file_bytes"]
+    assert Path(folder_figures["path"], "model.onnx.data").stat().st_size < 1.15 * gguf["file_bytes"]
     for tied in (True, False):
         folder.write(tiny.random_bundle("int8", tied=tied), tmp_path / str(tied))
     tied, untied = ((tmp_path / name / "model.onnx.data").stat().st_size for name in ("True", "False"))
