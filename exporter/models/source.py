@@ -14,7 +14,7 @@ from exporter.models.repository import MODEL_FILES, Repository
 from exporter.models.tokenizer import read_vocabulary
 from runtime_cpu.errors import require
 from runtime_cpu.io.bundle import Origin
-from runtime_cpu.io.hf_folder import is_hf_folder, read_hf_folder
+from runtime_cpu.io.hf_folder import is_hf_folder, read_hf_folder, read_hf_weights
 from runtime_cpu.ir.config import Config
 from runtime_cpu.ir.decoder import Decoder
 from runtime_cpu.text.vocabulary import Vocabulary
@@ -85,7 +85,7 @@ def _from_hf_folder(repository: Repository) -> Source:
         tied=outline.head is None,
         factored=layout_of(outline),
         parameters=bundle.original_parameters,
-        read=lambda: read_hf_folder(repository.folder).decoder,
+        read=lambda: read_hf_weights(repository.folder),
         files=lambda: files,
         identity="",
         settings={key: bundle.settings.get(key) for key in ("ratio", "kv_ratio", "method")},
