@@ -29,6 +29,7 @@ from exporter.stats.embedding import predict_row_losses
 from exporter.stats.losses import Losses
 from exporter.stats.sensitivity import Statistics, measure
 from runtime_cpu.io.bundle import Bundle
+from runtime_cpu.io.figures import Figures
 from runtime_cpu.ir.decoder import Decoder
 from runtime_cpu.ir.validation import validate
 
@@ -141,9 +142,9 @@ def _compress_for_all(
     return bundles, advice
 
 
-def _predict(source: Source, options: Options) -> dict[str, Any]:
+def _predict(source: Source, options: Options) -> dict[str, Figures]:
     """Each target's figures, before anything is measured. This is also where a target refuses a model."""
-    predictions = {}
+    predictions: dict[str, Figures] = {}
     for planner in planners_for(source, options):
         placeholder = planner.placeholder(planner.draft)
         predictions |= {name: target.predict(placeholder) for name, target in planner.targets.items()}

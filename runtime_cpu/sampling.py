@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from runtime_cpu.errors import require
 from runtime_cpu.kernels.records import RECENT, SAMPLER, SAMPLER_BYTES, Status
+from runtime_cpu.memory import address, pages
 from runtime_cpu.native.library import kernels
-from runtime_cpu.native.threads import address, pages
 
 
 class Sampler:

@@ -137,10 +137,10 @@ def _is_printable(text: str) -> bool:
 def _added_token_texts(tokenizer: Tokenizer, size: int, chooser: random.Random) -> list[str]:
     """Some tokens of each combination of settings, since a vocabulary may have thousands."""
     by_settings = defaultdict(list)
-    for token_id, token in sorted(tokenizer.get_added_tokens_decoder().items()):
+    for token_id, added in sorted(tokenizer.get_added_tokens_decoder().items()):
         if token_id < size:
-            settings = token.special, token.lstrip, token.rstrip, token.single_word, token.normalized
-            by_settings[settings].append(token.content)
+            settings = added.special, added.lstrip, added.rstrip, added.single_word, added.normalized
+            by_settings[settings].append(added.content)
     texts = []
     for tokens in by_settings.values():
         for token in _sample(tokens, _SAMPLED_ADDED_TOKENS, chooser):

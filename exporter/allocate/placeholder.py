@@ -26,7 +26,7 @@ from quant.formats import FLOAT16, TILE_ROWS, bfloat16
 from quant.formats.matrix import AnyFormat, Matrix
 from runtime_cpu.ir.config import AttentionConfig, BlockConfig, Config
 from runtime_cpu.ir.decoder import Block, Decoder, Embedding, InputTransform, Linear, LowRankCache, ThinFactor
-from runtime_cpu.native.threads import pages
+from runtime_cpu.memory import pages
 from targets.target import Capabilities
 
 type MatrixMaker = Callable[[AnyFormat, int, int], Matrix]
@@ -93,7 +93,9 @@ def _block(config: BlockConfig, forms: dict[str, Form], layout: Layout, make: Ma
         group_forms = [forms[name] for name in group.layers]
         thin = shared_thin_factor(group_forms, width)
         transform = _transform(width, (form.format for form in group_forms))
-        transforms[group.name] = replace(transform, thin=thin and _thin_factor(thin, thin.columns, make))
+        if thin is not None:
+            transform = replace(transform, thin=_thin_factor(thin, thin.columns, make))
+        transforms[group.name] = transform
     norms = {name: np.ones(width, np.float16) for name, width in config.output_norms.items()}
     return Block.from_names(config, transforms, linears, _low_rank_cache(config.mixer, layout, make), norms)
 

@@ -35,7 +35,7 @@ def quantize_embedding(
     """The decoder with its embedding, head and positions stored as the layout says."""
     if not any_quantized(band.format for band in layout.bands()):
         return decoder
-    quantized = []
+    quantized: list[tuple[Matrix, ...]] = []
     gains = []
     shares = row_shares(statistics, decoder.config.embedding_rows)
     all_bands = [layout.embedding, layout.head] if layout.head else [layout.embedding]

@@ -125,7 +125,8 @@ class Layout:
 
     @property
     def quantized(self) -> bool:
-        return any_quantized(part.format for part in (*self.forms(), *self.bands()))
+        parts: list[Form | Band] = [*self.forms(), *self.bands()]
+        return any_quantized(part.format for part in parts)
 
     @property
     def expansion(self) -> Format:

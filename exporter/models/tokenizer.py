@@ -66,7 +66,7 @@ def _stop_ids(folders: Sequence[Path], *others: object) -> list[int]:
     """Those in the folders' configs, then `others`. Each setting is an id, a list of them, or None."""
     paths = [folder / name for folder in folders for name in ("generation_config.json", "config.json")]
     settings = [read_json(path).get("eos_token_id") for path in paths if path.is_file()]
-    ids = []
+    ids: list[object] = []
     for setting in (*settings, *others):
         ids += setting if isinstance(setting, list) else [setting]
     return list(dict.fromkeys(token for token in ids if isinstance(token, int)))

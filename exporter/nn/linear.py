@@ -134,7 +134,7 @@ class InputTransformNet(Multiplier):
     def __init__(self, transform: InputTransform, dtype: torch.dtype = torch.float32) -> None:
         super().__init__(transform.gain)
         self.rotated = transform.rotated
-        self.thin = transform.thin and ThinFactorNet(transform.thin, dtype)
+        self.thin = None if transform.thin is None else ThinFactorNet(transform.thin, dtype)
 
     @property
     def leaves_rotation(self) -> bool:
@@ -155,7 +155,8 @@ class InputTransformNet(Multiplier):
         return weight * self.value()
 
     def describe(self) -> InputTransform:
-        return InputTransform(halves(self.value()), self.rotated, self.thin and self.thin.describe())
+        thin = None if self.thin is None else self.thin.describe()
+        return InputTransform(halves(self.value()), self.rotated, thin)
 
 
 class LinearNet(nn.Module):
@@ -165,7 +166,7 @@ class LinearNet(nn.Module):
         for first, *rest in layer.segments:
             factors = [MatrixNet(first, dtype, rotated), *(MatrixNet(matrix, dtype) for matrix in rest)]
             self.segments.append(nn.Sequential(*factors))
-        self.thin = layer.thin and ThinFactorNet(layer.thin, dtype)
+        self.thin = None if layer.thin is None else ThinFactorNet(layer.thin, dtype)
         self.bias = None if layer.bias is None else nn.Parameter(tensor(layer.bias), requires_grad=False)
 
     def _factors(self) -> list[list[MatrixNet]]:
@@ -190,4 +191,5 @@ class LinearNet(nn.Module):
     def describe(self) -> Linear:
         segments = tuple(tuple(factor.describe() for factor in segment) for segment in self._factors())
         bias = None if self.bias is None else halves(self.bias)
-        return Linear(segments, bias, self.thin and self.thin.describe())
+        thin = None if self.thin is None else self.thin.describe()
+        return Linear(segments, bias, thin)

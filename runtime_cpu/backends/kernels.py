@@ -12,8 +12,9 @@ from runtime_cpu.errors import require
 from runtime_cpu.io.gguf_schema import decoder_metadata, decoder_tensors
 from runtime_cpu.ir.decoder import Decoder
 from runtime_cpu.kernels.records import ENGINE, ENTRY, Status, key_of
+from runtime_cpu.memory import address, pages
 from runtime_cpu.native.library import kernels
-from runtime_cpu.native.threads import ThreadPool, address, pages
+from runtime_cpu.native.threads import ThreadPool
 
 _Allocator = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from runtime_cpu.backends.engine import Engine
 from runtime_cpu.errors import require
 from runtime_cpu.extras import extra
+from runtime_cpu.io.manifest import Manifest
 from runtime_cpu.native.forks import after_fork
 from runtime_cpu.text.provenance import is_trusted, plain
 from runtime_cpu.text.tokenizer import to_utf8
@@ -93,7 +94,7 @@ class LlamaCppEngine(Engine):
         if len(out):
             out[:] = np.ctypeslib.as_array(_llama.llama_get_logits(self._context), out.shape)
 
-    def vocabulary(self, manifest: dict[str, Any]) -> Vocabulary:
+    def vocabulary(self, manifest: Manifest) -> Vocabulary:
         template = _llama.llama_model_chat_template(self._model, None)
         return _LlamaCppVocabulary(
             tokenizer_json="",

@@ -5,16 +5,16 @@ import os
 from collections.abc import Sequence
 from itertools import pairwise, product
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runtime_cpu.backends.engine import Engine
 from runtime_cpu.errors import InputError
+from runtime_cpu.io.figures import Figures
 from runtime_cpu.io.onnx_folder import EARLIER_COUNT, EARLIER_LOGITS, GRAPH_FILE, PAST, PRESENT
+from runtime_cpu.memory import pages
 from runtime_cpu.native.forks import after_fork
-from runtime_cpu.native.threads import pages
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when the library is imported
 
@@ -26,7 +26,7 @@ BATCH = 512
 class OnnxEngine(Engine):
     """Past and present are bound to the same buffers, so the cache updates in place."""
 
-    def __init__(self, folder: Path, figures: dict[str, Any], threads: int, context: int) -> None:
+    def __init__(self, folder: Path, figures: Figures, threads: int, context: int) -> None:
         self.name = f"ONNX Runtime {onnxruntime.__version__}"
         self.threads = threads
         self.context = context

@@ -24,7 +24,7 @@ from runtime_cpu.ir.config import Config, Group
 from runtime_cpu.ir.decoder import Block, Decoder, InputTransform, Linear, LowRankCache, ThinFactor
 from runtime_cpu.ir.flat_config import FlatConfig
 from runtime_cpu.ir.validation import MAX_WIDTH, validate
-from runtime_cpu.native.threads import pages
+from runtime_cpu.memory import pages
 
 MODEL_TYPE = "svdllm"
 FORMAT_VERSION = 2

@@ -1,24 +1,11 @@
-"""The threads that run a model's steps, and the memory they share."""
+"""The threads that run a model's steps."""
 
-import mmap
 import threading
 import weakref
 from functools import partial
 
-import numpy as np
-from numpy.typing import DTypeLike, NDArray
-
 from runtime_cpu.native.forks import after_fork
 from runtime_cpu.native.library import Kernels
-
-
-def pages(count: int, dtype: DTypeLike = np.uint8) -> NDArray:
-    """Aligned zeros that take RAM only where they are written."""
-    return np.frombuffer(mmap.mmap(-1, max(1, count) * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE), dtype)
-
-
-def address(array: NDArray | None) -> int:
-    return 0 if array is None else array.ctypes.data
 
 
 class _Worker(threading.Thread):

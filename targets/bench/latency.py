@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from quant.formats.matrix import Matrix
 from runtime_cpu.backends.engine import Engine
 from runtime_cpu.ir.decoder import Decoder
+from runtime_cpu.memory import address
 from runtime_cpu.model import Model
 from runtime_cpu.native.library import kernels
-from runtime_cpu.native.threads import address
 from targets.bench.records import Latency, Run
 from targets.bench.reference import STOCK_TOLERANCE, Agreement, Reference, likely_text, logit_error, sampled
 from targets.bench.workload import Workload

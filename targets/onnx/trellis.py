@@ -48,7 +48,7 @@ class TrellisCodes:
         shifts = 4 * np.arange(len(self._word_planes), dtype=np.uint16)
         return np.bitwise_or.reduce(nibbles << shifts, 1, np.uint16)
 
-    def _disk_third_stream(self) -> NDArray[np.uint16]:
+    def _disk_third_stream(self) -> NDArray[np.integer]:
         """Two groups to a byte."""
         nibbles = self._disk_words() >> 8
         return nibbles[0::2] | nibbles[1::2] << 4

@@ -12,9 +12,9 @@ from quant.formats.rotation import hartley, power_of_two, rotate
 from runtime_cpu.backends.kernels import KernelEngine
 from runtime_cpu.ir.config import CacheShape
 from runtime_cpu.kernels.records import STEP_AT, TEAM_BYTES, Activation, Input, Matmul, Step, Task, TaskKind
+from runtime_cpu.memory import address, pages
 from runtime_cpu.native.instruction_sets import instruction_sets
 from runtime_cpu.native.library import kernels
-from runtime_cpu.native.threads import address, pages
 from targets.bench.latency import logit_error
 from tests import tiny
 
