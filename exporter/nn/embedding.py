@@ -55,8 +55,8 @@ class EmbeddingNet(nn.Module):
     def head(self) -> Tensor:
         return _all_rows(self.decoder.head or self.decoder.embedding, self.dtype)[: self.decoder.config.vocab]
 
-    def embed(self, ids: Tensor, start: int = 0) -> Tensor:
-        """The residual of ids [batch, tokens] whose first position is `start`."""
+    def embed(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+        """The residual of ids [batch, tokens] at `positions` of the same shape. By default each row counts from 0."""
         if "head" in self.__dict__ and self.decoder.head is None:  # a tied head that is already decoded is quicker
             rows = self.head[ids].float()
         else:
@@ -65,7 +65,8 @@ class EmbeddingNet(nn.Module):
             rows = rotate(rows)
         hidden = self.embedding_transform(rows)
         if self.decoder.positions:
-            return hidden + _look_up((self.decoder.positions,), torch.arange(start, start + ids.shape[1]))
+            positions = torch.arange(ids.shape[1]) if positions is None else positions
+            return hidden + _look_up((self.decoder.positions,), positions)
         return hidden
 
     def features(self, hidden: Tensor) -> Tensor:

@@ -50,10 +50,6 @@ class Model:
         self._vocab = original.config.vocab
         self.embedding = EmbeddingNet(original, self.dtype)
         self.blocks = [BlockNet(original, index, self.dtype) for index in range(len(original.blocks))]
-        self._position_offsets = None
-        if original.config.learned_positions:
-            embedded = self.embedding.embed(torch.zeros(1, length, dtype=torch.long))[0]
-            self._position_offsets = embedded - embedded[0]
 
     def known(self, ids: Iterable[int]) -> list[int]:
         """Without the tokens that the tokenizer has and the embedding lacks."""
@@ -73,9 +69,7 @@ class Model:
 
     def decode(self, ids: list[int], step: DecodingStep, caches: list[KvCache]) -> Tensor:
         """The last block's output [rows, hidden] for one token of each row."""
-        hidden = self.embedding.embed(torch.tensor(ids)[:, None])
-        if self._position_offsets is not None:
-            hidden = hidden + self._position_offsets[step.positions, None]
+        hidden = self.embedding.embed(torch.tensor(ids)[:, None], step.positions[:, None])
         for block, cache in zip(self.blocks, caches, strict=True):
             hidden = block(hidden, mixer=partial(block.mixer.decode, cache, step))
         return hidden[:, 0]
