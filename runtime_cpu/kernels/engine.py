@@ -77,15 +77,15 @@ def advance(address: int) -> None:
     plan = record(engine.decode_plan if tokens == 1 else engine.prefill_plan, Plan)
     for token in range(tokens):
         pointer(plan.ids, np.int64)[token] = pointer(engine.history, np.int32)[start + token]
-    _run_tasks(engine, plan, 0, plan.count if tokens == 1 else plan.head_start, tokens, start)
+    _run_tasks(engine, plan, 0, plan.count if tokens == 1 else plan.tail_start, tokens, start)
 
-    if tokens > 1 and kept > 0:  # only the tokens whose logits are wanted go through the head
+    if tokens > 1 and kept > 0:
         row_bytes = 4 * stride_of(engine.hidden)
         kept_rows = plan.hidden + (first_kept - start) * row_bytes
         if kept == 1:
             plan = record(engine.decode_plan, Plan)
         copy(plan.hidden, kept_rows, kept * row_bytes)
-        _run_tasks(engine, plan, plan.head_start, plan.count, kept, 0)
+        _run_tasks(engine, plan, plan.tail_start, plan.count, kept, 0)
     if engine.out:
         for token in range(kept):
             target = engine.out + 4 * (first_kept - engine.first_kept + token) * engine.vocab

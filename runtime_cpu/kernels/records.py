@@ -250,8 +250,9 @@ class Plan(Record):
     tasks: Address
     count: int
     capacity: int
-    head_start: int
-    """The tasks before this one take `ids` to `hidden`, and the rest take that to `logits`."""
+    tail_start: int
+    """The first task after the last mixer. Those before it take `ids` to `hidden` and fill the cache. The rest take
+    `hidden` to `logits`, so they run only for the tokens whose logits are wanted."""
     ids: Address
     hidden: Address
     """The residual, float32 [tokens, hidden]."""

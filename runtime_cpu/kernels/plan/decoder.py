@@ -102,8 +102,8 @@ def plan_decoder(engine: Engine, tokens: int) -> int:
     for index in range(engine.blocks):
         block = numbered(named("blk"), index)
         plan_attention(plan, block, index, rope)
+        plan.tail_start = plan.count
         plan_feed_forward(plan, block)
-    plan.head_start = plan.count
     _plan_head(plan)
     mark_upcoming_weights(plan)
     return address_of(plan)
