@@ -14,6 +14,9 @@ from numba.core import compiler, registry
 from numba.core.typing import templates
 from numba.extending import lower_builtin
 
+_STACK_ALIGNMENT = 64  # x86 promises only 16 bytes, and a vector that spills across a boundary is several times slower
+_FLAG_MUST_AGREE = 1  # how LLVM merges a module's flag with another's
+
 _modules: list[binding.ModuleRef] = []
 
 
@@ -116,14 +119,20 @@ def switch(cases: Sequence[Callable[..., None] | None]) -> Callable[..., None]:
 
 
 def _entry_points(functions: Sequence[Callable[..., None]], prefix: str) -> binding.ModuleRef:
-    """Give each function of 64-bit integers the C calling convention and its name after the prefix."""
+    """Give each function of 64-bit integers the C calling convention and its name after the prefix. They align
+    the stack, and all other functions keep it aligned."""
     context = registry.cpu_target.target_context
     module = ir.Module()
+    i32 = ir.IntType(32)
+    alignment_flag = [i32(_FLAG_MUST_AGREE), "override-stack-alignment", i32(_STACK_ALIGNMENT)]
+    module.add_named_metadata("llvm.module.flags", alignment_flag)
     for function in functions:
         arity = function.__code__.co_argcount
         callee = _compile(function, (types.int64,) * arity, True)
-        kind = ir.FunctionType(ir.IntType(32), [ir.IntType(64)] * arity)
+        kind = ir.FunctionType(i32, [ir.IntType(64)] * arity)
         entry = ir.Function(module, kind, prefix + function.__name__)
+        entry.attributes.add("nounwind")  # llvmlite writes the alignment only beside another attribute
+        entry.attributes.alignstack = _STACK_ALIGNMENT
         builder = ir.IRBuilder(entry.append_basic_block())
         status, _ = context.call_internal_no_propagate(builder, callee.fndesc, callee.signature, entry.args)
         builder.ret(builder.select(status.is_error, status.code, status.code.type(0)))

@@ -94,6 +94,12 @@ def prefetch(builder: ir.IRBuilder, source: ir.Value, bytes_ahead: ir.Value) -> 
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
 
+@primitive(types.none)
+def forget_memory(builder: ir.IRBuilder) -> None:
+    """No instruction, but LLVM loads again whatever it stored before, and so keeps no copy in a register."""
+    builder.fence("seq_cst", "singlethread")
+
+
 @primitive(types.int64)
 def atomic_read(builder: ir.IRBuilder, counter: ir.Value) -> ir.Value:
     return builder.load_atomic(counter, "acquire", 8)

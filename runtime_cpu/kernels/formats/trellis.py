@@ -26,16 +26,25 @@ _concatenate = shuffle(range(LINE))
 
 
 @kernel
+def _shuffle_behind(start: Ptr, end: Ptr) -> tuple[Vec, Vec, Vec]:
+    last = load_bytes(end + -WIDTH)
+    first = load_bytes(start)
+    return first, _one_behind(last, first), _two_behind(last, first)
+
+
+_load_behind = getattr(isa, "load_behind", _shuffle_behind)
+
+
+@kernel
 def _line_indices(line: Ptr, part: int) -> tuple[Vec, Vec]:
     """a and b of both streams. Away from the seam, unaligned loads do the shifting and spare the vector units."""
-    start = line + part * WIDTH
-    nibbles = load_bytes(start)
     if part > 0:
-        a = nibbles ^ load_bytes(start + -2)
+        start = line + part * WIDTH
+        a = load_bytes(start) ^ load_bytes(start + -2)
         return a, a ^ load_bytes(start + -1)
-    last = load_part(line, 0, PARTS - 1)
-    a = nibbles ^ _two_behind(last, nibbles)
-    return a, a ^ _one_behind(last, nibbles)
+    nibbles, one_behind, two_behind = _load_behind(line, line + LINE)
+    a = nibbles ^ two_behind
+    return a, a ^ one_behind
 
 
 @kernel

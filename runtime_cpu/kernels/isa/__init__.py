@@ -14,6 +14,8 @@ pause           what to do while spinning
 
 These are optional, and a kernel that uses one has a way to do without:
 
+SUMS_IN_MEMORY  true if a panel's 16-bit partial sums leave no registers for its int32 sums
+load_behind     (start, end) → the vectors at `start` and one and two bytes before it, in a ring that ends at `end`
 matrix_dot      int32 sums [2, 2] + signed bytes [2, 8] × signed bytes [2, 8]ᵀ
 long_table      look-ups in up to 64 bytes
 bit_matrix      any map of a byte's bits that is linear over GF(2)

@@ -39,7 +39,6 @@ WORDS = BYTES.as_(types.int32)
 widen = common.widen
 narrow = common.narrow
 count_bits = intrinsic("llvm.ctpop.v16i8", BYTES)
-_fence = intrinsic("llvm.arithmetic.fence.v4f32", BYTES.as_(types.float32))
 _bytes = splat(BYTES)
 _load_words = loader(4)
 _lane0, _lane1, _lane2, _lane3 = (shuffle([place] * 4) for place in range(4))
@@ -89,16 +88,10 @@ def nibble_table(entries: ArrayLike) -> Callable[[Vec], Vec]:
 
 
 @kernel
-def _opaque(v: Vec) -> Vec:
-    """The same value, at no cost, but hidden from LLVM's algebra."""
-    return view(_fence(view(v, np.float32)), np.uint8)
-
-
-@kernel
 def test_bit(v: Vec, bit: int, ones: int) -> Vec:
     """One `cmtst`, which LLVM turns into two or three instructions if it can see the mask or the result's use."""
-    mask = _opaque(_bytes(1 << bit))
-    return _opaque(where((v & mask) > 0, _bytes(255), 0)) & ones
+    mask = common.opaque(_bytes(1 << bit))
+    return common.opaque(where((v & mask) > 0, _bytes(255), 0)) & ones
 
 
 @primitive()

@@ -66,6 +66,14 @@ def x86_pause(builder: ir.IRBuilder) -> None:
     call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
 
+@primitive()
+def opaque(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    """The same vector, at no cost, but hidden from LLVM's algebra."""
+    floats = ir.VectorType(F32, value.type.count * value.type.element.width // 32)
+    fenced = call(builder, f"llvm.arithmetic.fence.v{floats.count}f32", floats, builder.bitcast(value, floats))
+    return builder.bitcast(fenced, value.type)
+
+
 def word_broadcaster(width: int) -> Callable[[Ptr, int], Vec]:
     repeat = splat(Vector(types.int32, width // 4))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from quant.formats import TILE_ROWS
 from runtime_cpu.kernels.dsl.compiler import kernel, switch
-from runtime_cpu.kernels.dsl.memory import Ptr, loader, pointer, pointer_like, registers, store
+from runtime_cpu.kernels.dsl.memory import Ptr, forget_memory, loader, pointer, pointer_like, registers, store
 from runtime_cpu.kernels.dsl.vector import shuffle, view
 from runtime_cpu.kernels.formats.base import PARTS, PLANES, WIDTH, byte_vector
 from runtime_cpu.kernels.isa import isa
@@ -27,6 +27,7 @@ from runtime_cpu.kernels.records import Matmul
 
 SPARE_ROWS = 8
 """Rows past the last token that a product may read. It drops their sums."""
+_SUMS_IN_MEMORY = getattr(isa, "SUMS_IN_MEMORY", False)
 
 
 def _by_dot_products(dot_product: DotProduct, tiles: int) -> Callable[..., None]:
@@ -48,11 +49,14 @@ def _by_dot_products(dot_product: DotProduct, tiles: int) -> Callable[..., None]
                     partials[i] = add(partials[i], planes[vector * PLANES + plane], activations)
         for i in range(PANEL_TOKENS * vectors):
             sums[i] = end(sums[i], partials[i])
+        if _SUMS_IN_MEMORY:
+            forget_memory()
 
     def multiply_panel(matmul: Matmul, first_tile: int, rows: int, stride: int, tokens: int, scratch: int) -> None:
         panel = pointer_like(scratch + PANEL_AT, byte_vector(0))
         tile_sums = pointer(scratch, np.int32)  # [PANEL_TOKENS, tiles, 16]
-        sums = registers(int32_vector(0))  # [PANEL_TOKENS, vectors]
+        # [PANEL_TOKENS, vectors]
+        sums = pointer_like(scratch, int32_vector(0)) if _SUMS_IN_MEMORY else registers(int32_vector(0))
         steps = matmul.steps
         for first_token in range(0, tokens, PANEL_TOKENS):
             x = pointer(rows + first_token * stride + HEADER_BYTES, np.int32)
