@@ -9,6 +9,7 @@ from exporter.allocate.placeholder import random_matrices
 from quant.formats import E8P, FLOAT16, FORMATS, bfloat16
 from quant.formats.matrix import Matrix
 from quant.formats.rotation import hartley, power_of_two, rotate
+from quant.formats.trellis import TRELLIS_FORMATS
 from runtime_cpu.backends.kernels import KernelEngine
 from runtime_cpu.ir.config import CacheShape
 from runtime_cpu.kernels.records import STEP_AT, TEAM_BYTES, Activation, Input, Matmul, Step, Task, TaskKind
@@ -153,7 +154,7 @@ MODELS = {
     "one cache head": lambda: tiny.random_bundle("f16", cache=CacheShape(1, 48)),
     "mixed": tiny.mixed_bundle,
     "compact f16": lambda: tiny.compact_bundle("f16"),
-    "compact": lambda: tiny.compact_bundle("trellis2", "int4", "f16", "trellis1.5", "e8p", "trellis2.5", "trellis3"),
+    "compact": lambda: tiny.compact_bundle(*FORMATS),
 }
 FLOAT_MODELS = ("f16", "one cache head", "compact f16")
 
@@ -169,7 +170,7 @@ def test_model_matches_pytorch_and_decoding_matches_prefill(isa, model):
     assert np.array_equal(engine.feed(ids[70:], 70, 3), together[-3:])
 
 
-@pytest.mark.parametrize("model", ["mixed", "compact"])
+@pytest.mark.parametrize("model", ["mixed", "compact", *(trellis.name for trellis in TRELLIS_FORMATS)])
 def test_results_do_not_depend_on_threads_or_instruction_set(model):
     decoder, ids = MODELS[model]().decoder, tiny.token_ids(150)
 

@@ -16,7 +16,7 @@ from urllib.parse import quote
 import pytest
 
 from exporter.models.layout import Band
-from quant.formats import FORMATS
+from quant.formats import FORMATS, TILE_ROWS
 from runtime_cpu import InputError
 from targets.bench import remote
 from targets.bench.sensors import sensor_figures
@@ -37,16 +37,15 @@ def bench(address, path):
 
 @pytest.fixture(scope="module")
 def every_format(tmp_path_factory):
-    """A block and a band of the embedding in each format."""
-    bands = tuple(Band(rows, entry) for rows, entry in zip([48] * 6 + [32] * 2, FORMATS.values(), strict=True))
-    bundle, path = tiny.random_bundle(bands=bands), tmp_path_factory.mktemp("formats") / "model.gguf"
+    """A block and a band of the embedding in each format, and blocks of compact factors."""
+    bands = [Band(TILE_ROWS, number_format) for number_format in FORMATS.values()]
+    bands.append(Band(tiny.CONFIG.embedding_rows - TILE_ROWS * len(bands), FORMATS["trellis2"]))
+    bundle = tiny.random_bundle(bands=tuple(bands))
     blocks = [tiny.random_bundle(name).decoder.blocks[0] for name in FORMATS]
-    gguf.write(
-        replace(
-            bundle, decoder=replace(bundle.decoder, config=tiny.FLAT_CONFIG.with_blocks(len(blocks)), blocks=blocks)
-        ),
-        path,
-    )
+    blocks += tiny.compact_bundle(*FORMATS).decoder.blocks
+    decoder = replace(bundle.decoder, config=tiny.FLAT_CONFIG.with_blocks(len(blocks)), blocks=blocks)
+    path = tmp_path_factory.mktemp("formats") / "model.gguf"
+    gguf.write(replace(bundle, decoder=decoder), path)
     return path
 
 
