@@ -31,7 +31,7 @@ def read_permutation(engine: Engine, thin: int, width: int) -> int:
     for i in range(count + 1):  # the run of pivots before rest[i], and at last the one after them all
         run_stop = width
         if i < count:
-            run_stop = np.int64(pointer(stored, np.int32)[i])
+            run_stop = pointer(stored, np.int32)[i]
             ensure(run_start <= run_stop < width, Status.DAMAGED)
             rest[i] = run_stop
         for channel in range(run_start, run_stop, LANES):
