@@ -89,7 +89,9 @@ def plan_within_bits(planner: BytePlanner, shape: ModelShape, budget: Budget) ->
     )
     if budget.bits == FLOAT16.bits:  # room for the rows' scales too, so that whole matrices can stay as they are
         whole = tuple(dict.fromkeys(forms, Form(FLOAT16)) for forms in smallest.blocks)
-        return planner.plan(replace(smallest.in_floats(), blocks=whole).matrix_bytes(shape.config))
+        factored_bytes = smallest.in_floats().matrix_bytes(shape.config)  # a factored source's ranks may cost more
+        whole_bytes = replace(smallest.in_floats(), blocks=whole).matrix_bytes(shape.config)
+        return planner.plan(max(factored_bytes, whole_bytes))
     return planner.plan(budget.bits * shape.parameters / 8 - expansion_bytes)
 
 

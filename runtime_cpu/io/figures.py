@@ -4,9 +4,8 @@ from collections import Counter
 from typing import NotRequired, TypedDict, cast
 
 from runtime_cpu.io.bundle import Bundle
-from runtime_cpu.ir.config import BlockConfig
+from runtime_cpu.ir.config import PREFILL_BATCH, BlockConfig
 from runtime_cpu.ir.decoder import Decoder, LinearGroup
-from runtime_cpu.kernels.records import BATCH
 
 _BASE_BYTES = 10**6  # the library, its plans and the logits
 
@@ -124,5 +123,5 @@ def gguf_figures(bundle: Bundle, file_bytes: int) -> Figures:
         weights_ram_bytes=file_bytes,
         runtime="runtime_cpu (svdllm run, Python or the C library); llama.cpp and Ollama cannot open it",
     )
-    figures["working_ram_bytes"] = _BASE_BYTES + 4 * BATCH * max(map(_working_floats, decoder.config.blocks))
+    figures["working_ram_bytes"] = _BASE_BYTES + 4 * PREFILL_BATCH * max(map(_working_floats, decoder.config.blocks))
     return figures

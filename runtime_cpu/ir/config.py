@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from quant.formats import STEP_COLUMNS, TILE_ROWS
 from quant.formats.matrix import round_up
 
+PREFILL_BATCH = 192
+"""Tokens in a step of prefill in our kernels, which sizes their working memory."""
 ACTIVATIONS = ("silu", "gelu", "relu")
 """GELU is the tanh form. The first two act on a gate; ReLU acts on `up`, and its models have no gate."""
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from runtime_cpu.ir.config import PREFILL_BATCH
 from runtime_cpu.kernels.dsl.compiler import ensure, routine
 from runtime_cpu.kernels.dsl.memory import copy, pointer, record, size_of
 from runtime_cpu.kernels.ops.floats import greater, smaller
@@ -10,7 +11,7 @@ from runtime_cpu.kernels.plan.config import read_config
 from runtime_cpu.kernels.plan.decoder import plan_decoder
 from runtime_cpu.kernels.plan.directory import ensure_all_read
 from runtime_cpu.kernels.plan.memory import allocate_pages, round_up, stride_of
-from runtime_cpu.kernels.records import BATCH, DEFAULT_CONTEXT, STEP_AT, TEAM_BYTES, Engine, Plan, Status, Step, Task
+from runtime_cpu.kernels.records import DEFAULT_CONTEXT, STEP_AT, TEAM_BYTES, Engine, Plan, Status, Step, Task
 from runtime_cpu.kernels.schedule import run
 
 _PAGE = 4096
@@ -24,7 +25,7 @@ def load(address: int) -> None:
     ensure(0 <= engine.context <= engine.max_positions and 0 < engine.threads <= _MAX_THREADS, Status.ARGUMENT)
     engine.context = engine.context or smaller(engine.max_positions, DEFAULT_CONTEXT)
     engine.decode_plan = plan_decoder(engine, 1)
-    engine.prefill_plan = plan_decoder(engine, BATCH)
+    engine.prefill_plan = plan_decoder(engine, PREFILL_BATCH)
     ensure_all_read(engine)
 
     allocate_kv_cache(engine)
@@ -71,7 +72,7 @@ def advance(address: int) -> None:
     """Run up to a batch of the `pending` tokens. Helpers should be woken before each call."""
     engine = record(address, Engine)
     start = engine.stop - engine.pending
-    tokens = smaller(engine.pending, BATCH)
+    tokens = smaller(engine.pending, PREFILL_BATCH)
     first_kept = greater(start, engine.first_kept)
     kept = start + tokens - first_kept
     plan = record(engine.decode_plan if tokens == 1 else engine.prefill_plan, Plan)

@@ -10,8 +10,6 @@ from runtime_cpu.kernels.dsl.layout import Address, Record
 
 CHUNK = 64
 """Positions in a chunk of the KV cache."""
-BATCH = 192
-"""Tokens in a step of prefill."""
 DEFAULT_CONTEXT = 8192
 RECENT = 64
 """How many of the context's last tokens the repeat penalty applies to."""

@@ -134,8 +134,13 @@ def test_the_library_is_small_and_needs_only_libc(sdk):
     assert (sdk / LIBRARY).stat().st_size <= 2e6
 
 
-def test_corrupted_files_are_refused_or_run_under_address_sanitizer(sdk, tmp_path):
-    gguf.write(tiny.mixed_bundle(), model := tmp_path / "model.gguf")
+@pytest.mark.parametrize(
+    "bundle",
+    [tiny.mixed_bundle, lambda: tiny.compact_bundle("trellis2", "int4", "trellis1.5")],
+    ids=["mixed", "compact"],
+)
+def test_corrupted_files_are_refused_or_run_under_address_sanitizer(bundle, sdk, tmp_path):
+    gguf.write(bundle(), model := tmp_path / "model.gguf")
     options = [
         "-g",
         "-O1",
