@@ -41,7 +41,7 @@ def test_gguf_dump_reads_it(gguf_path):
     for expected in (
         "general.architecture = 'svdllm'",
         "svdllm.format_version = 3",
-        "blk.1.down.0.1.e8p",
+        "blk.1.down.0.0.trellis",
         "chat_template",
     ):
         assert expected in dump.stdout

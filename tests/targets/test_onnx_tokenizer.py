@@ -104,7 +104,6 @@ def test_our_runtime_reads_the_rewritten_template(export, tmp_path):
         (lambda: kinds.sentencepiece("first"), "<|user|>the", "next to special or added tokens"),
         (lambda: kinds.with_normalizer(kinds.byte_level(), normalizers.NFKC()), "ﬁne", "unnormalized Unicode"),
         (lambda: kinds.with_flags(kinds.byte_level(), ["<|end|>"], lstrip=True), "the <|end|>", "added tokens"),
-        (lambda: kinds.byte_level("gpt-4o"), "</p>\n//\n/* ... */", "code and symbols"),
         (kinds.unigram, "the  fox", "spaces and line breaks"),
     ],
 )

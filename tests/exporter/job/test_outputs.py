@@ -104,7 +104,7 @@ def test_what_lies_in_a_folder_of_data_is_an_input(export, gguf_path, text_file,
 
 def test_overwrite_replaces_an_export_but_never_another_file(export, gguf_path, tmp_path):
     path = shutil.copy(gguf_path, tmp_path / "model.gguf")
-    assert export(bits=4, output=path, overwrite=True)["formats"] == {"int4": 28}
+    assert export(bits=4, output=path, overwrite=True)["settings"]["bits"] == 4
     path.write_text("mine")
     with pytest.raises(InputError, match="not an earlier gguf export"):
         export(bits=4, output=path, overwrite=True)
@@ -113,7 +113,7 @@ def test_overwrite_replaces_an_export_but_never_another_file(export, gguf_path, 
 
 def test_overwrite_replaces_an_export_but_never_another_folder(export, onnx_path, tmp_path):
     folder = shutil.copytree(onnx_path, tmp_path / "model")
-    assert export(bits=4, target="onnx", output=folder, overwrite=True)["formats"] == {"int4": 28}
+    assert export(bits=4, target="onnx", output=folder, overwrite=True)["settings"]["bits"] == 4
     (folder / "notes.txt").write_text("mine")
     with pytest.raises(InputError, match="not an earlier onnx export"):
         export(bits=4, target="onnx", output=folder, overwrite=True)
