@@ -15,7 +15,7 @@ from targets.probes import CHATS
 from tests import tiny
 from tests.targets import tokenizer_kinds as kinds
 
-SOUND = {name: lambda name=name: kinds.byte_level(name) for name in ("gpt-2", "smollm", "llama-bpe", "qwen2")}
+SOUND = {name: lambda name=name: kinds.byte_level(name) for name in ("gpt-2", "smollm", "llama-bpe", "qwen2", "gpt-4o")}
 SOUND |= {prefix: lambda prefix=prefix: kinds.sentencepiece(prefix) for prefix in ("always", "never")}
 SOUND["Metaspace decoder"] = kinds.with_metaspace_decoder
 INDENTED = """

@@ -17,6 +17,7 @@ from runtime_cpu.kernels.ops.tiles import PREFETCH_BYTES, int32_vector
 from runtime_cpu.kernels.records import Matmul
 
 _CHAINS = 4 if PARTS == 1 else 1  # independent sums for each part, to hide the dot product's latency
+_PARTS_AT_ONCE = 2 if PARTS == 2 else 1  # their chains interleave, and share each broadcast of the activations
 _LAG = 2  # steps between an unpacker's `begin` and its `finish`
 _RING = 4  # steps whose stashes have room: a power of two above the lag
 
@@ -28,22 +29,24 @@ def _stash(scratch: int, step: int, part: int) -> Ptr:
 
 
 @cache
-def _plane_adder(dot_product: DotProduct) -> Callable[[Ptr, Ptr, Ptr], None]:
+def _plane_adder(dot_product: DotProduct, parts: int) -> Callable[[Ptr, Ptr, Ptr], None]:
     begin, add, end, run = dot_product
 
     @kernel
     def add_planes(sums: Ptr, planes: Ptr, x: Ptr) -> None:
-        """Add one part of a step's planes times their activations to sums[_CHAINS]."""
+        """Add a step's planes[parts, PLANES] times their activations to sums[parts, _CHAINS]."""
         partials = registers(begin(int32_vector(0)))
         for first_plane in range(0, PLANES, run):
-            for chain in range(_CHAINS):
-                partials[chain] = begin(sums[chain])
+            for i in range(parts * _CHAINS):
+                partials[i] = begin(sums[i])
             for later in range(run):
                 plane = first_plane + later
-                chain = plane % _CHAINS
-                partials[chain] = add(partials[chain], planes[plane], isa.broadcast_word(x, plane))
-            for chain in range(_CHAINS):
-                sums[chain] = end(sums[chain], partials[chain])
+                activations = isa.broadcast_word(x, plane)
+                for part in range(parts):
+                    i = part * _CHAINS + plane % _CHAINS
+                    partials[i] = add(partials[i], planes[part * PLANES + plane], activations)
+            for i in range(parts * _CHAINS):
+                sums[i] = end(sums[i], partials[i])
 
     return add_planes
 
@@ -51,7 +54,7 @@ def _plane_adder(dot_product: DotProduct) -> Callable[[Ptr, Ptr, Ptr], None]:
 def _by_steps(unpacker: Unpacker) -> Callable[..., None]:
     """One pass over the codes."""
     begin_unpacking, finish_unpacking = unpacker.begin, unpacker.finish
-    add_planes = _plane_adder(isa.dot_product(unpacker.largest_level))
+    add_planes = _plane_adder(isa.dot_product(unpacker.largest_level), _PARTS_AT_ONCE)
     step_bytes = unpacker.format.step_bytes
 
     @kernel
@@ -78,9 +81,11 @@ def _by_steps(unpacker: Unpacker) -> Callable[..., None]:
                 for line in range(0, step_bytes, LINE):
                     prefetch(step_codes, PREFETCH_BYTES + line)
                 begin_step(codes, done + _LAG, last_step, scratch)
-                for part in range(PARTS):
-                    finish_unpacking(step_codes, part, _stash(scratch, done, part), planes)
-                    add_planes(sums + part * _CHAINS, planes, x + step * PLANES)
+                for first_part in range(0, PARTS, _PARTS_AT_ONCE):
+                    for slot in range(_PARTS_AT_ONCE):
+                        part = first_part + slot
+                        finish_unpacking(step_codes, part, _stash(scratch, done, part), planes + slot * PLANES)
+                    add_planes(sums + first_part * _CHAINS, planes, x + step * PLANES)
                 done += 1
             for part in range(PARTS):
                 total = sums[part * _CHAINS]
@@ -95,7 +100,7 @@ def _by_steps(unpacker: Unpacker) -> Callable[..., None]:
 def _by_parts(unpacker: Unpacker) -> Callable[..., None]:
     """A pass over the tile for each part of its lines, so that only one sum takes a register."""
     unpack = unpacker.at_once()
-    add_planes = _plane_adder(isa.dot_product(unpacker.largest_level))
+    add_planes = _plane_adder(isa.dot_product(unpacker.largest_level), parts=1)
     step_bytes = unpacker.format.step_bytes
 
     def matvec(matmul: Matmul, row: int, scratch: int) -> None:

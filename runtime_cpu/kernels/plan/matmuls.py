@@ -15,7 +15,7 @@ from runtime_cpu.kernels.records import Engine, Input, Matmul, Plan, TaskKind
 
 MAX_TASKS_PER_THREAD = 4
 """In one stage. With several each, fast cores take more of them."""
-_DECODE_TASK_BYTES = 1 << 20  # a thread gets another task for each so many bytes of codes
+_DECODE_TASK_BYTES = 2 << 20  # a thread gets another task for each so many bytes of codes
 _UNSHARED_BYTES = 12 << 10  # in decoding, one thread reads so many in about the time that sharing them out takes
 
 
