@@ -27,7 +27,9 @@ def test_gguf_of_version_1_gives_its_logits():
     assert logit_error(logits, wanted("version1")) < 0.04
 
 
-@pytest.mark.parametrize("name", ["version2.gguf", "onnx1", "hf1", pytest.param("stock1.gguf", marks=needs_extra)])
+@pytest.mark.parametrize(
+    "name", ["version2.gguf", "version3.gguf", "onnx1", "hf1", "hf2", pytest.param("stock1.gguf", marks=needs_extra)]
+)
 def test_each_target_gives_its_logits(name):
     assert logit_error(runtime_cpu.load(STORED / name).logits(IDS)[-1], wanted(name)) < 0.05
 
@@ -61,10 +63,11 @@ def test_folders_from_before_checksums_are_kept_once_changed(tmp_path):
     assert not get_target("onnx").replaces(settings.parent)
 
 
-def test_the_hf_folder_loads_in_transformers_and_exports_again(export):
-    assert logit_error(tiny.transformers_logits(STORED / "hf1", IDS)[-1], wanted("hf1")) < 1e-4
-    again = export(STORED / "hf1", bits=16)["path"]
-    assert logit_error(runtime_cpu.load(again).logits(IDS)[-1], wanted("hf1")) < 0.002
+@pytest.mark.parametrize("name", ["hf1", "hf2"])
+def test_hf_folders_load_in_transformers_and_export_again(name, export):
+    assert logit_error(tiny.transformers_logits(STORED / name, IDS)[-1], wanted(name)) < 1e-4
+    again = export(STORED / name, bits=16)["path"]
+    assert logit_error(runtime_cpu.load(again).logits(IDS)[-1], wanted(name)) < 0.002
 
 
 def test_the_llama_cpp_manifest_is_read_and_a_damaged_one_is_named(tmp_path):
