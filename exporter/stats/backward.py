@@ -130,9 +130,10 @@ def _backward_block(net: BlockNet, hidden: Tensor, output: Tensor, gradient: Ten
     for rows, (batch, output_gradient) in batches(hidden, gradient):
         batch = batch.detach().requires_grad_()
         result = net(batch, run_group, attend)
-        gradient[rows], *layer_gradients = torch.autograd.grad(result, [batch, *watched.values()], output_gradient)
+        input_gradient, *layer_gradients = torch.autograd.grad(result, [batch, *watched.values()], output_gradient)
         for name, layer_gradient in zip(watched, layer_gradients, strict=True):
             record(gradients, name, layer_gradient)
+        gradient[rows] = input_gradient  # only now, since in float32 the last layer's gradient is this very memory
     return Trace(
         net,
         len(hidden),
