@@ -104,10 +104,14 @@ def random_bundle(name="e8p", rank=64, cache=CacheShape(2, 16), tied=True, bands
         width = len(transform.gain)
         return replace(transform, gain=(rng.uniform(0.5, 1.5, width) * rng.choice([-1, 1], width)).astype("f2"))
 
+    def vary_linear(linear):
+        thin = linear.thin
+        if thin and thin.gain is not None:
+            thin = replace(thin, gain=rng.uniform(0.5, 1.5, thin.rank).astype("f2"))
+        return replace(linear, bias=rng.normal(0, 0.1, len(linear.bias)).astype("f2"), thin=thin)
+
     def vary_block(block):
-        linears = {
-            key: replace(old, bias=rng.normal(0, 0.1, len(old.bias)).astype("f2")) for key, old in block.linears.items()
-        }
+        linears = {key: vary_linear(old) for key, old in block.linears.items()}
         low_rank_cache = block.low_rank_cache and replace(
             block.low_rank_cache,
             pairs=rng.integers(8, size=cache.width // 2, dtype=np.int32),

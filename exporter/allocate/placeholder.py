@@ -104,7 +104,9 @@ def _linear(form: Form, rows: int, columns: int, make: MatrixMaker, biased: bool
     bias = np.zeros(rows, np.float16) if biased else None
     if form.compact is Side.OUTPUT:
         first, thin = form.matrices(rows, columns)
-        return Linear(((make(first.format, first.rows, first.columns),),), bias, _thin_factor(thin, thin.rows, make))
+        matrix = make(first.format, first.rows, first.columns)
+        gain = None if form.format.is_float else np.ones(first.rows, np.float16)
+        return Linear(((matrix,),), bias, replace(_thin_factor(thin, thin.rows, make), gain=gain))
     segments = [
         tuple(make(shape.format, shape.rows, shape.columns) for shape in segment.matrices(rows, columns))
         for segment in form.segments()

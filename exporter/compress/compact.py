@@ -16,8 +16,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from exporter.job.devices import array, precise, tensor
+from exporter.job.devices import array, halves, precise, tensor
 from exporter.stats.losses import shrinkage
+from exporter.stats.moments import balancing_gain, scale_hessian
 from exporter.stats.svd import whitened_directions
 from quant.formats.matrix import AnyFormat
 from quant.solvers.ldlq import damp, quantize
@@ -26,6 +27,7 @@ from runtime_cpu.ir.decoder import ThinFactor
 
 _LATENT_DAMPING = 1e-6
 _THIN_DAMPING = 0.1
+_GAIN_EXPONENTS = 0.25, 0.25  # with no rotation, z's outliers cost as much as uneven columns do
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Latent:
     @classmethod
     def of(cls, factor: ThinFactor, on_input: bool) -> Self:
         thin = tensor(factor.matrix.dense())
+        if factor.gain is not None:
+            thin = thin * tensor(factor.gain)
         return cls(torch.tensor(factor.pivots).long(), torch.tensor(factor.rest).long(), thin if on_input else thin.T)
 
     def of_rows(self, rows: Tensor) -> Tensor:
@@ -98,14 +102,30 @@ def _pivoted_cholesky(kernel: Tensor, count: int) -> Tensor:
     return chosen
 
 
-def round_thin(latent: Latent, gram: Tensor, hessian: Tensor, number_format: AnyFormat, on_input: bool) -> ThinFactor:
+def _thin_hessians(latent: Latent, gram: Tensor, hessian: Tensor) -> tuple[Tensor, Tensor]:
     """An error in A matters only as far as z does not predict x[rest], since B will make up for the remainder. So its
     Hessians are the Schur complement of H on one side, and Bᵀ G B, which is about M[pivots, pivots], on the other."""
     rest_rows = hessian[latent.rest]
     schur = rest_rows[:, latent.rest] - latent.of_rows(rest_rows) @ latent.regression(hessian).T
-    latent_weighting = gram[latent.pivots][:, latent.pivots]
-    if on_input:
-        matrix = quantize(latent.thin, number_format, damp(schur, _THIN_DAMPING), latent_weighting, _THIN_DAMPING)
-    else:
-        matrix = quantize(latent.thin.T, number_format, damp(latent_weighting, _THIN_DAMPING), schur, _THIN_DAMPING)
+    return schur, gram[latent.pivots][:, latent.pivots]
+
+
+def round_input_thin(latent: Latent, gram: Tensor, hessian: Tensor, number_format: AnyFormat) -> ThinFactor:
+    schur, of_pivots = _thin_hessians(latent, gram, hessian)
+    matrix = quantize(latent.thin, number_format, damp(schur, _THIN_DAMPING), of_pivots, _THIN_DAMPING)
     return ThinFactor(matrix, array(latent.rest.int()))
+
+
+def round_output_thin(
+    latent: Latent, gram: Tensor, hessian: Tensor, number_format: AnyFormat, output_means: Tensor | float
+) -> ThinFactor:
+    """Outputs are not rotated, and a few are far larger than the others. A gain evens out both z and A's columns."""
+    schur, of_pivots = _thin_hessians(latent, gram, hessian)
+    thin = latent.thin.T
+    rest = array(latent.rest.int())
+    if number_format.is_float:
+        return ThinFactor(quantize(thin, number_format, of_pivots), rest)
+    mean_squares = (gram.diagonal() + output_means**2)[latent.pivots]
+    gain = balancing_gain(mean_squares, thin.square().sum(0), _GAIN_EXPONENTS)
+    input_hessian = damp(scale_hessian(of_pivots, gain), _THIN_DAMPING)
+    return ThinFactor(quantize(thin / gain, number_format, input_hessian, schur, _THIN_DAMPING), rest, halves(gain))

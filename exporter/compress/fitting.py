@@ -138,6 +138,7 @@ class _BlockFitter:
             return rotate(rows) if rotated else rows
 
         hessian = to_basis(to_basis(scale_hessian(moments.covariance, gain)).T)
+        output_means = {name: weight @ moments.mean for name, weight in weights.items()}
         del moments
 
         # The student's inputs differ from the teacher's, so each weight gains a ridge regression of its error on them.
@@ -146,7 +147,7 @@ class _BlockFitter:
         for name in group.layers:
             error_moment = _error_moment(weights[name], x, targets[name], token_weights, biased)
             correction = torch.cholesky_solve(to_basis(error_moment.mul_(gain)).T, ridge_factor).T
-            layers[name] = self._layer(name, correction.add_(to_basis(weights.pop(name) / gain)))
+            layers[name] = self._layer(name, correction.add_(to_basis(weights.pop(name) / gain)), output_means[name])
         del ridge_factor, error_moment, correction
         hessian = damp(hessian, INPUT_DAMPING)
 
@@ -155,10 +156,10 @@ class _BlockFitter:
             thin, hessian = _share_thin_factor(layers, hessian)
         return InputTransform(halves(gain), rotated, thin), self._fit_layers(layers, Hessian(hessian))
 
-    def _layer(self, name: str, weight: Tensor) -> Layer:
+    def _layer(self, name: str, weight: Tensor, output_means: Tensor) -> Layer:
         form = self._forms[name]
         rounding_loss = self._statistics.block_losses().layers[name](Form(form.format)) if form.compact else 0
-        return Layer(weight, form, here(self._statistics.output_hessians[name]), rounding_loss)
+        return Layer(weight, form, here(self._statistics.output_hessians[name]), rounding_loss, output_means)
 
     def _fit_layers(self, layers: dict[str, Layer], hessian: Hessian) -> dict[str, Linear]:
         def job(layer: Layer, signs: Tensor) -> Tensors:

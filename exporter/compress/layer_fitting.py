@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from exporter.compress.compact import Latent, choose_latent, round_thin
+from exporter.compress.compact import Latent, choose_latent, round_input_thin, round_output_thin
 from exporter.job.devices import array, precise, tensor
 from exporter.models.layout import Form, Side, shared_thin_factor
 from exporter.nn.linear import rotate
@@ -30,6 +30,8 @@ class Layer:
     """G, undamped."""
     rounding_loss: float = 0
     """That of the whole matrix in its form's format. Only compact factors read it."""
+    output_means: Tensor | float = 0
+    """Of W x, which a centred H leaves out."""
 
 
 def fit_shared_thin_factor(layers: Sequence[Layer], input_hessian: Tensor) -> ThinFactor:
@@ -43,7 +45,7 @@ def fit_shared_thin_factor(layers: Sequence[Layer], input_hessian: Tensor) -> Th
         column_norms += layer.weight.square().sum(0)
     rounding_loss = sum(layer.rounding_loss for layer in layers)
     latent = choose_latent(gram, input_hessian, column_norms.sqrt(), shape.rows, rounding_loss)
-    return round_thin(latent, gram, input_hessian, shape.format, on_input=True)
+    return round_input_thin(latent, gram, input_hessian, shape.format)
 
 
 def fit_layer(layer: Layer, input_hessian: Hessian, signs: Tensor) -> Linear:
@@ -71,7 +73,7 @@ def _fit_compact_output(layer: Layer, rank: int, input_hessian: Hessian) -> Line
     damped_output = damp(layer.output_hessian, OUTPUT_DAMPING)
     gram = output_weighted_gram(transposed, input_hessian.matrix)
     latent = choose_latent(gram, damped_output, transposed.norm(dim=0), rank, layer.rounding_loss)
-    thin = round_thin(latent, gram, damped_output, number_format, on_input=False)
+    thin = round_output_thin(latent, gram, damped_output, number_format, layer.output_means)
 
     latent = Latent.of(thin, on_input=False)
     weight = latent.second_factor(transposed, latent.regression(damped_output)).T

@@ -103,6 +103,7 @@ class ThinFactorNet(nn.Module):
         super().__init__()
         self.thin = thin
         self.factor: Any = MatrixNet(thin.matrix, dtype)
+        self._gain = None if thin.gain is None else tensor(thin.gain)
         self._pivots = torch.tensor(thin.pivots).long()
         self._rest = torch.tensor(thin.rest).long()
         self._places = torch.cat([self._pivots, self._rest]).argsort()
@@ -113,7 +114,7 @@ class ThinFactorNet(nn.Module):
 
     def widen(self, z: Tensor) -> Tensor:
         """On an output."""
-        return self._in_order(z, self.factor(z))
+        return self._in_order(z, self.factor(self._with_gain(z)))
 
     def after_input(self, weight: Tensor) -> Tensor:
         """weight · [I | A] · P"""
@@ -121,7 +122,10 @@ class ThinFactorNet(nn.Module):
 
     def after_output(self, weight: Tensor) -> Tensor:
         """Pᵀ · [I; A] · weight"""
-        return self._in_order(weight.T, weight.T @ self.factor.dense().T).T
+        return self._in_order(weight.T, self._with_gain(weight.T) @ self.factor.dense().T).T
+
+    def _with_gain(self, z: Tensor) -> Tensor:
+        return z if self._gain is None else (z * self._gain).to(z.dtype)
 
     def _in_order(self, pivots: Tensor, rest: Tensor) -> Tensor:
         return torch.cat([pivots, rest], -1).index_select(-1, self._places)

@@ -87,11 +87,11 @@ def _floored_log(values: Tensor) -> Tensor:
     return precise(values).clamp(min=floor).log()
 
 
-def balancing_gain(mean_squares: Tensor, column_norms: Tensor) -> Tensor:
+def balancing_gain(mean_squares: Tensor, column_norms: Tensor, exponents: tuple[float, float] = (0.1, 0.4)) -> Tensor:
     """Gains s for which rounding both W / s and s ⊙ x hurts least.
 
     LDLQ wants the columns' squared norms even, and int8 activations want the input's mean squares even.
-    The exponents are a measured compromise.
+    The exponents, of the mean squares and of the norms, default to a measured compromise for rotated inputs.
     """
-    logs = 0.4 * _floored_log(column_norms) - 0.1 * _floored_log(mean_squares)
+    logs = exponents[1] * _floored_log(column_norms) - exponents[0] * _floored_log(mean_squares)
     return (logs - logs.mean()).clamp(-5, 5).exp().half().float()

@@ -136,6 +136,8 @@ def matrix_tensors(name: str, matrix: Matrix) -> Tensors:
 def thin_tensors(name: str, thin: ThinFactor | None) -> Tensors:
     if thin:
         yield f"{name}.thin.rest", thin.rest
+        if thin.gain is not None:
+            yield f"{name}.thin.gain", thin.gain
         yield from matrix_tensors(f"{name}.thin", thin.matrix)
 
 
@@ -199,7 +201,8 @@ class Parts:
     def thin(self, name: str) -> ThinFactor | None:
         if f"{name}.thin.rest" not in self.left:
             return None
-        return ThinFactor(self.matrix(f"{name}.thin"), self.take(f"{name}.thin.rest").ravel())
+        rest = self.take(f"{name}.thin.rest").ravel()
+        return ThinFactor(self.matrix(f"{name}.thin"), rest, self.left.pop(f"{name}.thin.gain", None))
 
     def _group_transform(self, name: str) -> InputTransform:
         return replace(self._transform(name), thin=self.thin(name))

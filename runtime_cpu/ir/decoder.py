@@ -17,11 +17,13 @@ class ThinFactor:
 
     The permutation P puts the r pivots first and the `rest` after them, both in rising order.
     On an input:  z = x[pivots] + A x[rest], with A [r, n - r].
-    On an output: y[pivots] = z and y[rest] = A z, with A [n - r, r].
+    On an output: y[pivots] = z and y[rest] = A (gain ⊙ z), with A [n - r, r].
     """
 
     matrix: Matrix
     rest: NDArray[np.int32]
+    gain: NDArray[np.float16] | None = None
+    """Only on an output, whose channels differ too much in size to be rounded to int8 as they are."""
 
     @property
     def width(self) -> int:

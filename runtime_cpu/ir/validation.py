@@ -96,6 +96,9 @@ def _check_thin(name: str, thin: ThinFactor, width: int, on_input: bool) -> None
     require(in_order, f"the permutation of {name} is damaged")
     rank = width - len(thin.rest)
     _check_matrix(name, thin.matrix, *((rank, len(thin.rest)) if on_input else (len(thin.rest), rank)))
+    if thin.gain is not None:
+        require(not on_input, f"{name} is on an input, and cannot have a gain")
+        _check_array(f"the gain of {name}", thin.gain, np.float16, rank)
 
 
 def _check_group(name: str, group_name: str, group: LinearGroup, shapes: Shapes) -> None:

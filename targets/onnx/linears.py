@@ -34,7 +34,7 @@ def _segments(layer: Linear, gain: Value | None) -> list[list[Product]]:
     """The products of each segment, first to last, apart from a thin factor. The first segment adds the bias."""
     if layer.thin:
         [[first]] = layer.segments
-        return [[Product(first, next_container=container_of(layer.thin.matrix))]]
+        return [[Product(first)]]
     segments = []
     for index, (*first_factors, last) in enumerate(layer.segments):
         products = [Product(factor, next_container=container_of(last)) for factor in first_factors]
@@ -48,7 +48,7 @@ def _output(graph: Graph, layer: Linear, gain: Value | None, parts: list[Activat
     if not layer.thin:
         return graph("Sum", *(part.value for part in parts)) if len(parts) > 1 else parts[0].value
     # The first factor cannot add the bias: a large one would drown the thin factor's input as it is rounded to int8.
-    output = widen(graph, parts[0], layer.thin)
+    output = widen(graph, parts[0].value, layer.thin)
     if layer.bias is not None:
         output = graph("Add", output, graph.floats(layer.bias))
     return graph("Mul", output, gain) if gain else output

@@ -1,4 +1,4 @@
-"""The thin factors of compact layers as ONNX nodes: for each token, four on an input and three on an output.
+"""The thin factors of compact layers as ONNX nodes: for each token, four on an input or an output.
 
 The file holds only the indices of `rest`. Every other list of indices is made from them at load.
 """
@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from runtime_cpu.ir.decoder import ThinFactor
-from targets.onnx.activations import Activation, GroupInput, LayerInput, SummedInput
+from targets.onnx.activations import GroupInput, LayerInput, SummedInput
 from targets.onnx.container import Container
 from targets.onnx.graph import Graph, Value
 from targets.onnx.products import (
@@ -55,15 +55,15 @@ def narrow(x: GroupInput, thin: ThinFactor, readers: Sequence[Container | None])
     return GroupInput(graph, narrowed, thin.rank, rotated=False)
 
 
-def widen(graph: Graph, z: Activation, thin: ThinFactor) -> Value:
-    """y[pivots] = z and y[rest] = A z."""
-    [rest] = stacked_products(graph, z, [Product(thin.matrix)])
+def widen(graph: Graph, z: Value, thin: ThinFactor) -> Value:
+    """y[pivots] = z and y[rest] = A (gain ⊙ z)."""
+    balanced = z if thin.gain is None else graph("Mul", z, graph.floats(thin.gain))
+    thin_input = GroupInput(graph, balanced, thin.rank, rotated=False).activation(container_of(thin.matrix))
+    [rest] = stacked_products(graph, thin_input, [Product(thin.matrix)])
     rest_indices = graph.array(thin.rest)
     order = graph.concat([_pivots(graph, thin, rest_indices), rest_indices], 0)
-    pivot_places = _range(graph, 0, thin.rank)
-    rest_places = _range(graph, thin.rank + z.extra, thin.width + z.extra)
-    places = graph("ScatterElements", order, order, graph.concat([pivot_places, rest_places], 0))
-    return graph("Gather", graph.concat([z.value, rest.value], -1), places, axis=2)
+    places = graph("ScatterElements", order, order, _range(graph, 0, thin.width))
+    return graph("Gather", graph.concat([z, rest.value], -1), places, axis=2)
 
 
 def _pivots(graph: Graph, thin: ThinFactor, rest_indices: Value, extra: int = 0) -> Value:

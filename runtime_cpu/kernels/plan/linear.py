@@ -77,12 +77,13 @@ def queue_thin_input(plan: Plan, group: int, x: Input) -> Input:
 
 @fallible
 def _queue_thin_output(plan: Plan, name: int, permutation: Permutation, x: Input, out: int, out_stride: int) -> Scatter:
-    """z = B x and A z, side by side in one buffer, from which a scatter takes them to `out`."""
+    """z = B x and A (gain ⊙ z), side by side in one buffer, from which a scatter takes them to `out`."""
     engine = record(plan.engine, Engine)
     rows = permutation.width
     rank = permutation.rank
     z = plain_input(plan, latent_buffer(plan, rows), stride_of(rows), rank)
     z.stage = _queue_factor(plan, child(name, "0.0"), rank, x, z.source, z.stride).stage + 1
+    z.gain = optional(engine, child(name, "thin.gain"), 2 * rank)
     _queue_factor(plan, child(name, "thin"), rows - rank, z, z.source + 4 * rank, z.stride)
     scatter = record(allocate(engine, size_of(Scatter)), Scatter)
     scatter.permutation = address_of(permutation)

@@ -81,3 +81,17 @@ def test_shrinking_the_thin_factor_helps_and_the_loss_is_predicted(name, rank):
     energies, directions = whitened_directions(output_weighted_gram(weight, damped), inputs)
     spectrum = Spectrum(energies.numpy(), directions.square().sum(0).numpy() / typical_eigenvalue(inputs))
     assert spectrum.compact_losses([rank], [rounding_loss]).item() == pytest.approx(shrunk, rel=0.15)
+
+
+def test_an_output_factor_survives_int8_activations_beside_outliers():
+    torch.manual_seed(0)
+    sizes = torch.ones(128).index_fill_(0, torch.arange(0, 128, 32), 300)
+    weight = sizes[:, None] * (torch.randn(128, 64) @ torch.randn(64, 192))
+    layer = Layer(weight, Form(FORMATS["int8"], 96, compact=Side.OUTPUT), torch.eye(128))
+    linear = fit_layer(layer, Hessian(torch.eye(192)), torch.ones(96))
+    x = torch.randn(50, 192)
+    z = x @ torch.tensor(linear.segments[0][0].dense()).T * torch.tensor(linear.thin.gain)
+    step = z.abs().amax(1, keepdim=True) / 127
+    found = (z / step).round() * step @ torch.tensor(linear.thin.matrix.dense()).T
+    wanted = (x @ weight.T)[:, linear.thin.rest]
+    assert ((found - wanted).norm(dim=0) / wanted.norm(dim=0)).median() < 0.1

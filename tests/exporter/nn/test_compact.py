@@ -25,7 +25,7 @@ def by_definition(group, name, x):
     if thin := linear.thin:
         y = np.empty((len(x), thin.width), np.float32)
         y[:, thin.pivots] = x
-        y[:, thin.rest] = x @ thin.matrix.dense().T
+        y[:, thin.rest] = (x if thin.gain is None else x * thin.gain) @ thin.matrix.dense().T
         return y
     return x
 

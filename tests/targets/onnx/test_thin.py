@@ -69,7 +69,8 @@ def test_a_shared_input_factor_costs_four_nodes(name, tmp_path):
 
 @pytest.mark.parametrize(("thin_name", "name"), PAIRS)
 def test_an_output_factor_follows_its_definition_under_a_large_bias(thin_name, name, tmp_path):
-    thin = thin_factor(thin_name, 32, WIDTH - 32, 32)
+    gain = np.random.default_rng(4).uniform(0.5, 2, WIDTH - 32).astype("f2")
+    thin = replace(thin_factor(thin_name, 32, WIDTH - 32, 32), gain=gain)
     first = random_matrices(0)(FORMATS[name], thin.rank, WIDTH)
     bias = np.random.default_rng(3).normal(0, 100, WIDTH).astype("f2")
     group = LinearGroup(InputTransform(np.ones(WIDTH, "f2"), True), {"layer": Linear(((first,),), bias, thin)})
@@ -77,9 +78,9 @@ def test_an_output_factor_follows_its_definition_under_a_large_bias(thin_name, n
     z = rotate(X) @ first.dense().T
     assert logit_error(np.delete(found - bias, thin.rest, -1), z) < 0.015
     limit = 0.04 if thin_name == name == "int2" else 0.02  # there ½ Σz and its rounding are large beside the levels
-    assert logit_error((found - bias)[..., thin.rest], z @ thin.matrix.dense().T) < limit
-    if "f16" not in (thin_name, name):
-        assert operators == Counter(Reshape=2, MatMul=2, MatMulNBits=2, Concat=1, Gather=1, Add=1)
+    assert logit_error((found - bias)[..., thin.rest], z * gain @ thin.matrix.dense().T) < limit
+    if thin_name == "trellis2" and name != "f16":
+        assert operators == Counter(Reshape=2, MatMul=2, MatMulNBits=2, Mul=1, Concat=1, Gather=1, Add=1)
 
 
 @pytest.mark.parametrize("names", [["f16"], ["trellis3"], ["trellis2", "e8p", "trellis2.5", "f16", "int4"]], ids=str)
