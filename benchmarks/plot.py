@@ -37,9 +37,8 @@ def draw(results: Table, output: Path) -> None:
             axes.annotate(name, point, xytext=(5, 5), textcoords="offset points", fontsize=8)
 
     ours = {name: (row["MB"], row["wikitext2"]) for name, row in results.items()}
-    by_size = {f"--size {name}": ours[name] for name in ("42MB", "55MB", "70MB")}
-    add_series("svdllm-export --size", by_size, _BLUE, "o-")
-    add_series("svdllm-export, every layer factored", {"--bits 2": ours["2bit"]}, _BLUE, "s")
+    untrained = {"--bits 2": ours["2bit-none"], "--size 55MB": ours["55MB-none"]}
+    add_series("svdllm-export --effort none", untrained, _BLUE, "o-")
     add_series("svdllm-export --target llama.cpp", LLAMA_CPP_TARGET, _BLUE, "^")
     add_series("llama.cpp with an importance matrix (*: 4-bit embedding)", LLAMA_QUANTIZE, _ORANGE, "^")
     axes.axhline(ORIGINAL_PERPLEXITY, color="gray", linestyle=":", label="the original, 271 MB")
