@@ -6,6 +6,7 @@ from importlib.metadata import version
 import pytest
 
 import runtime_cpu
+from exporter.cli.shared import printable
 from tests.programs import command, figures
 
 
@@ -39,7 +40,7 @@ def test_commands_take_either_target(two_bit, text_file, target):
     assert min(bench[key] for key in ("prefill_tokens_per_second", "decode_tokens_per_second", "peak_rss_bytes")) > 0
     assert [run["depth"] for run in bench["runs"]] == [0, 70]
     reply = command("svdllm", "run", path, "-p", "the fox", "-n", "12", "--temperature", "0")
-    assert reply.stdout == "".join(model.reply("the fox", max_new_tokens=12, temperature=0)) + "\n"
+    assert reply.stdout == printable("".join(model.reply("the fox", max_new_tokens=12, temperature=0))) + "\n"
 
 
 def test_chat_remembers_its_turns_and_outlasts_the_context(gguf_path):
@@ -52,7 +53,7 @@ def test_chat_remembers_its_turns_and_outlasts_the_context(gguf_path):
         wanted += messages[-1]["content"] + "\n"
     chat = command("svdllm", "run", gguf_path, "-n", "9", "--temperature", "0", input="the fox\n\n" + "a robot\n" * 12)
     assert chat.returncode == 0
-    assert chat.stdout.startswith(wanted)
+    assert chat.stdout.startswith(printable(wanted))
     assert "oldest exchange" in chat.stderr
 
 
