@@ -20,7 +20,7 @@ from exporter.job.devices import array, halves, precise, tensor
 from exporter.stats.losses import shrinkage
 from exporter.stats.moments import balancing_gain, scale_hessian
 from exporter.stats.svd import whitened_directions
-from quant.formats.matrix import AnyFormat
+from quant.formats.matrix import AnyFormat, Matrix
 from quant.solvers.ldlq import damp, quantize
 from quant.solvers.products import times
 from runtime_cpu.ir.decoder import ThinFactor
@@ -120,11 +120,11 @@ def round_output_thin(
     latent: Latent, gram: Tensor, hessian: Tensor, number_format: AnyFormat, output_means: Tensor | float
 ) -> ThinFactor:
     """Outputs are not rotated, and a few are far larger than the others. A gain evens out both z and A's columns."""
-    schur, of_pivots = _thin_hessians(latent, gram, hessian)
     thin = latent.thin.T
     rest = array(latent.rest.int())
     if number_format.is_float:
-        return ThinFactor(quantize(thin, number_format, of_pivots), rest)
+        return ThinFactor(Matrix.from_floats(array(thin)), rest)
+    schur, of_pivots = _thin_hessians(latent, gram, hessian)
     mean_squares = (gram.diagonal() + output_means**2)[latent.pivots]
     gain = balancing_gain(mean_squares, thin.square().sum(0), _GAIN_EXPONENTS)
     input_hessian = damp(scale_hessian(of_pivots, gain), _THIN_DAMPING)

@@ -21,8 +21,7 @@ from tests import tiny
 
 def test_two_bits_factors_every_layer_and_narrows_the_cache(two_bit, gguf_path):
     assert (two_bit["factored_linears"], two_bit["whole_linears"]) == (14, 0)
-    assert max(two_bit["formats"], key=two_bit["formats"].get).startswith("trellis")
-    assert not {"e8p", "int2", "int3", "int4"} & set(two_bit["formats"])
+    assert all(name.startswith("trellis") for name in two_bit["formats"])
     assert two_bit["file_bytes"] == Path(gguf_path).stat().st_size
     for output, item_bytes in zip(two_bit["outputs"], (2, 4), strict=True):
         full = 2 * 2 * 2 * 32 * item_bytes
@@ -135,9 +134,9 @@ def test_keep_whole_stays_within_the_ratio(export):
 
 def test_dry_run_predicts_the_files_and_writes_nothing(export, two_bit, tmp_path):
     predicted = export(bits=2, target=["gguf", "onnx"], dry_run=True, output=tmp_path / "out")
-    margins = 2_000, 40_000  # an ONNX graph grows with each format that the measured plan turns out to use
+    margins = 0, 40_000  # an ONNX graph grows with each format that the measured plan turns out to use
     for guess, real, margin in zip(predicted["outputs"], two_bit["outputs"], margins, strict=True):
-        assert guess["file_bytes"] == pytest.approx(real["file_bytes"], abs=margin)
+        assert guess["file_bytes"] == pytest.approx(real["file_bytes"], rel=0.01, abs=margin)
         assert guess["kv_bytes_per_token"] == real["kv_bytes_per_token"]
     assert not list(tmp_path.iterdir())
 

@@ -70,10 +70,10 @@ def test_two_exports_cannot_share_an_output(export, tmp_path):
 
 
 def test_two_processes_share_the_work_and_match_one(staged, tmp_path):
-    (alone,) = staged(tmp_path / "one.gguf", bits=4, steps=40)
+    (alone,) = staged(tmp_path / "one.gguf", steps=40)
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=29617"]
     for name, options in (("two.gguf", {}), ("sharded.gguf", {"memory": "600kB"})):
-        both = staged(tmp_path / name, launcher=launcher, bits=4, steps=40, **options)
+        both = staged(tmp_path / name, launcher=launcher, steps=40, **options)
         assert [each["perplexity"] for each in both if each["perplexity"]] == pytest.approx(
             [alone["perplexity"]], rel=0.02
         )

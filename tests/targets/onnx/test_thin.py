@@ -79,8 +79,9 @@ def test_an_output_factor_follows_its_definition_under_a_large_bias(thin_name, n
     assert logit_error(np.delete(found - bias, thin.rest, -1), z) < 0.015
     limit = 0.04 if thin_name == name == "int2" else 0.02  # there ½ Σz and its rounding are large beside the levels
     assert logit_error((found - bias)[..., thin.rest], z * gain @ thin.matrix.dense().T) < limit
-    if thin_name == "trellis2" and name != "f16":
-        assert operators == Counter(Reshape=2, MatMul=2, MatMulNBits=2, Mul=1, Concat=1, Gather=1, Add=1)
+    if "f16" not in (thin_name, name):
+        half_sum = Counter(ReduceSum=1, Mul=1, Concat=1) if thin_name in ("trellis3", "e8p", "int2") else Counter()
+        assert operators == Counter(Reshape=2, MatMul=2, MatMulNBits=2, Mul=1, Concat=1, Gather=1, Add=1) + half_sum
 
 
 @pytest.mark.parametrize("names", [["f16"], ["trellis3"], ["trellis2", "e8p", "trellis2.5", "f16", "int4"]], ids=str)
